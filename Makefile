@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-frameworks lint wheel-check
+.PHONY: demo test test-gpu test-frameworks lint wheel-check
 
 demo: .venv/core.stamp
 	$(BIN)/selfsup demo
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The acceptance run for a machine with a GPU. ARGS="--device cpu --small" is its form for a CPU.
+test-gpu: .venv/dev.stamp
+	$(BIN)/python -m tests.gpu.acceptance $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

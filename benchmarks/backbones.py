@@ -9,9 +9,9 @@ from functools import partial
 
 import torch
 
-from selfsup.backbones.build import build_backbone
-from selfsup.backbones.fuse import for_inference
-from selfsup.engine.precision import uses_amp
+from selfsup.engine.amp import uses_amp
+from selfsup.models.build import build_backbone
+from selfsup.models.fuse import for_inference
 from selfsup.storage.atomic import write_json
 
 

@@ -4,6 +4,7 @@
     python benchmarks/detection.py mosaics --data DIR/bccd    sliced against plain; after `bccd`
     python benchmarks/detection.py masks                      Mask R-CNN on generated polygons
     python benchmarks/detection.py transfer --data DIR/bccd   random, our pretraining, ImageNet
+    python benchmarks/detection.py bands --data DIR/trees     with and without near infrared
 
 Runs, plots and drawn pictures are left under --work-dir. Interrupted runs resume.
 """
@@ -18,21 +19,31 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from selfsup.api.evaluate import evaluate
+from selfsup.api.export import export
 from selfsup.api.predict import predict
 from selfsup.api.train import train
 from selfsup.api.transfer import transfer
 from selfsup.data.detection import open_detection
-from selfsup.detection.slicing import Slicing
+from selfsup.data.images import FileSet
 from selfsup.storage.atomic import write_json
 from selfsup.storage.run_folder import read_summary, resolve_checkpoint
+from selfsup.tasks.detection.slicing import Slicing
 
 IMAGENET = "timm:resnet18.a1_in1k"
 BCCD_SIZE = 320
+AP_KEYS = {"AP": "bbox_mAP", "AP50": "bbox_mAP_50", "AP75": "bbox_mAP_75"}
+# Every box is 16 px wide, so two fine levels are enough.
+TREES = {
+    "model.strides": (8, 16),
+    "model.channels": 32,
+    "train_dataloader.dataset.scales": (1.0, 1.0),
+    "train_dataloader.dataset.vertical_flip": 0.5,
+}
 SHAPES = {"triangle": [1.0] * 3, "disc": [1.0] * 24, "star": [1.0, 0.45] * 5}
 
 
 def box_scores(scores):
-    return {"AP": scores["bbox_mAP"], "AP50": scores["bbox_mAP_50"], "AP75": scores["bbox_mAP_75"]}
+    return {title: scores[key] for title, key in AP_KEYS.items()}
 
 
 def run_seconds(run):
@@ -46,24 +57,31 @@ def write_coco(file, images, annotations, classes):
 
 
 def bccd(options):
-    run = train(
-        "fcos",
-        data=options.data,
-        weights=IMAGENET,
-        backbone="resnet18",
-        image_size=BCCD_SIZE,
-        work_dir=options.work_dir / "bccd",
-        iters=options.iters,
-        amp=options.amp,
-        resume=True,
-    )
+    """A row for each seed and split, and then the means."""
     rows = []
-    for split in ("val", "test"):
-        scores = evaluate(run.work_dir, options.data, split=split)
-        scores.plot(options.work_dir / f"bccd_{split}")
-        each = {f"{name} AP50": c.scores["AP_50"] for name, c in scores.per_class["bbox"].items()}
-        rows.append({"Split": split, **box_scores(scores), **each, "Run (s)": run_seconds(run)})
-    predict(run.work_dir, options.data, options.work_dir / "bccd_test", split="test")
+    for seed in range(options.seeds):
+        run = train(
+            "fcos",
+            data=options.data,
+            weights=IMAGENET,
+            backbone="resnet18",
+            image_size=BCCD_SIZE,
+            work_dir=options.work_dir / (f"bccd_{seed}" if seed else "bccd"),
+            iters=options.iters,
+            amp=options.amp,
+            seed=seed,
+            resume=True,
+        )
+        for split in ("val", "test"):
+            scores = evaluate(run.work_dir, options.data, split=split)
+            scores.plot(run.work_dir / f"scores_{split}")
+            classes = scores.per_class["bbox"].items()
+            each = box_scores(scores) | {f"{name} AP50": c.scores["AP_50"] for name, c in classes}
+            rows.append({"Split": split, "Seed": seed, **each, "Run (s)": run_seconds(run)})
+        predict(run.work_dir, options.data, run.work_dir / "predictions", split="test")
+    for own in (rows[0::2], rows[1::2]):
+        means = {key: statistics.fmean(row[key] for row in own) for key in list(own[0])[2:]}
+        rows.append({"Split": own[0]["Split"], "Seed": "mean", **means})
     return rows
 
 
@@ -208,20 +226,71 @@ def compare(options):
     ]
 
 
+def bands(options):
+    """For each choice of bands: pretrain once, fine-tune with each seed, and export."""
+    rows = []
+    for name, channels in (("RGB", [0, 1, 2]), ("RGB and near infrared", [0, 1, 2, 3])):
+        folder = options.work_dir / f"bands_{len(channels)}"
+        shared = dict(workers=0, resume=True)
+        keys = {"data.channels": channels, "report": False}
+        start = train(
+            "simclr",
+            data=FileSet(open_detection(options.data, "train").paths),
+            backbone="convnet",
+            views="overhead",
+            image_size=32,
+            batch_size=64,
+            epochs=5,
+            work_dir=folder / "simclr",
+            cfg_options=keys | {"data.tile": 32},
+            **shared,
+        )
+        in_torch, in_onnx = [], []
+        for seed in range(options.seeds):
+            run = train(
+                "fcos",
+                data=options.data,
+                weights=start,
+                image_size=256,
+                iters=options.iters or 400,
+                val_interval=0,
+                seed=seed,
+                work_dir=folder / f"fcos_{seed}",
+                cfg_options=keys | TREES,
+                **shared,
+            )
+            exported = export(run, folder / f"fcos_{seed}.onnx")
+            for found, weights in ((in_torch, run), (in_onnx, exported)):
+                found.append(evaluate(weights, options.data, split=options.split))
+        gaps = [abs(a[key] - b[key]) for a, b in zip(in_torch, in_onnx) for key in AP_KEYS.values()]
+        rows.append(
+            {"Bands": name}
+            | {title: spread([each[key] for each in in_torch]) for title, key in AP_KEYS.items()}
+            | {"AP50 by seed": ", ".join(f"{each['bbox_mAP_50']:.3f}" for each in in_torch)}
+            | {"Largest gap to ONNX Runtime": f"{max(gaps):.5f}"}
+        )
+    return rows
+
+
+def spread(values):
+    deviation = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):.3f}{deviation}"
+
+
 def main():
-    steps = {"bccd": bccd, "mosaics": mosaics, "masks": masks, "transfer": compare}
+    steps = dict(bccd=bccd, mosaics=mosaics, masks=masks, transfer=compare, bands=bands)
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("step", choices=steps)
-    add("--data", help="the BCCD folder")
+    add("--data", help="the BCCD folder, or for bands the four-band tree set")
     add("--work-dir", type=Path, default=Path("work_dirs/detection_benchmark"))
     add("--json", help="also write the rows here")
     add("--iters", type=int, help="steps of each detector, instead of the default schedule")
     add("--amp", action="store_const", const=True, help="mixed precision")
     add("--weights", help="mosaics: the detector; transfer: a backbone, instead of pretraining one")
-    add("--split", default="test", help="mosaics, transfer: the split to score")
+    add("--split", default="test", help="mosaics, transfer, bands: the split to score")
     add("--mosaics", type=int, default=4, help="at most this many")
     add("--seeds", type=int, default=3)
     add("--fractions", type=float, nargs="+", default=[1.0])

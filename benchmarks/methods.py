@@ -32,18 +32,32 @@ from selfsup.storage.run_folder import read_summary
 
 RECIPES = (
     *("simclr", "mocov2", "mocov3", "byol", "simsiam", "nnclr", "barlowtwins"),
-    *("vicreg", "swav", "dino", "densecl", "mae", "lejepa", "distill"),
+    *("vicreg", "swav", "dino", "densecl", "lejepa", "distill", "diet"),
+    *("mae", "ibot", "dinov2", "ijepa"),
 )
 COMMON = {"backbone": "convnet", "train_dataloader.batch_size": 128}
-# A step of these two costs several of the others', so they take smaller batches.
+# A step of these costs several of the others', so they take smaller batches.
+VIT = {
+    "backbone": None,
+    "model.backbone.dim": 96,
+    "model.backbone.depth": 3,
+    "train_dataloader.batch_size": 64,
+}
+SMALLER = {
+    **VIT,
+    "model.backbone.dim": 64,
+    "model.backbone.depth": 2,
+    "model.backbone.heads": 2,
+    "model.backbone.patch_size": 8,
+}
+WITH_VIT = {
+    "mae": {**VIT, "model.decoder_depth": 1},
+    "ibot": {**SMALLER, "model.prototypes": 256},
+    "dinov2": {**SMALLER, "model.prototypes": 256},
+    "ijepa": {**SMALLER, "model.predictor_depth": 1},
+}
 EXCEPTIONS = {
-    "mae": {
-        "backbone": None,
-        "model.backbone.dim": 96,
-        "model.backbone.depth": 3,
-        "model.decoder_depth": 1,
-        "train_dataloader.batch_size": 64,
-    },
+    **WITH_VIT,
     "distill": {"model.teacher_size": 56, "train_dataloader.batch_size": 32},
 }
 SCORES = ("knn_top1", "linear_top1", "rankme")
@@ -99,7 +113,7 @@ def measure(recipe, settings, folder):
     torch.set_num_threads(settings["threads"])
     with contextlib.redirect_stdout(sys.stderr):
         if not plan_file.exists():
-            write_json(plan_file, {"steps": count_steps(recipe, settings)})
+            write_json(plan_file, {"steps": settings["steps"] or count_steps(recipe, settings)})
         steps = json.loads(plan_file.read_text())["steps"]
         changes = {"custom_hooks": [VALIDATION]}
         result = run(recipe, settings, folder / recipe, iters=steps, resume=True, changes=changes)
@@ -172,6 +186,7 @@ def parse(arguments):
     add = parser.add_argument
     add("data", type=Path, help="a folder with train/ and test/ class folders")
     add("--minutes", type=float, default=5, help="training time of each method (default 5)")
+    add("--steps", type=int, help="instead of --minutes, which a busy machine distorts")
     add("--only", nargs="+", choices=RECIPES, default=RECIPES, metavar="RECIPE")
     add("--tune", action="store_true", help="score on a tenth of train/, and never open test/")
     add("--jobs", type=int, default=1, help="methods that train at once")
@@ -194,7 +209,7 @@ def main(arguments=None):
     settings = {
         "data": str((options.data / "train" if options.tune else options.data).resolve()),
         "threads": options.threads or max(1, (os.cpu_count() or 1) // options.jobs),
-        **{key: getattr(options, key) for key in ("minutes", "seed", "cfg_options")},
+        **{key: getattr(options, key) for key in ("minutes", "steps", "seed", "cfg_options")},
     }
     record = folder / "settings.json"
     if record.exists() and json.loads(record.read_text()) != json.loads(json.dumps(settings)):
@@ -211,8 +226,8 @@ def main(arguments=None):
             rows = list(pool.map(attempt, *zip(*jobs)))
 
     finished = [row for row in rows if "error" not in row]
-    # RankMe is bounded by the width of the features, and MAE's ViT is narrower than the rest.
-    alike = [row for row in finished if row["method"] != "mae"]
+    # RankMe is bounded by the width of the features, and the ViT is narrower than the rest.
+    alike = [row for row in finished if row["method"] not in WITH_VIT]
     correlations = {"all": rank_correlation(finished), "convnet": rank_correlation(alike)}
     split = "a tenth of train/" if options.tune else "the held-out split"
     print(

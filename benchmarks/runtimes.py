@@ -15,18 +15,19 @@ from pathlib import Path
 import cv2
 
 from selfsup.api.bench import bench
-from selfsup.api.export_onnx import export_onnx
-from selfsup.data.decode import decode
 from selfsup.data.detection import open_detection
+from selfsup.data.pixels.decode import decode
+from selfsup.deploy.bench.machine import usable_cores
+from selfsup.deploy.bench.meters import Meter
+from selfsup.deploy.bench.timing import Stopwatch
 from selfsup.deploy.description import stored_description
-from selfsup.deploy.machine import usable_cores
-from selfsup.deploy.meters import Meter
-from selfsup.deploy.pipelines import build_pipeline
-from selfsup.deploy.runtime import RuntimeOptions, open_runtime
+from selfsup.deploy.onnx.export import export_onnx
+from selfsup.deploy.runtimes.backends import open_runtime
+from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.signature import read_signature
-from selfsup.deploy.timing import Stopwatch
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import write_json
+from selfsup.tasks.base import build_pipeline
 
 RUNTIMES = ["onnxruntime", "openvino"]
 LARGEST_MAP_GAP, LARGEST_TIMING_GAP = 0.002, 0.05

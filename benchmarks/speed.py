@@ -26,10 +26,15 @@ STAGES = {
     "views_224_cached": ("views", 15),
     "views_32": ("views", 20),
     "multicrop": ("views", 6),
+    "views_224_jpeg_albumentations": ("views_albumentations", 2),
+    "views_224_cached_albumentations": ("views_albumentations", 4),
+    "multicrop_albumentations": ("views_albumentations", 3),
+    "views_bands_albumentations": ("views_albumentations", 2),
     "train_step": ("training", 1.7),
     "validation": ("scoring", 2.5),
     "linear_sweep": ("scoring", 3),
     "engine_efficiency": ("engine", 0.97),
+    "startup": ("startup", 1.2),
 }
 
 
@@ -48,7 +53,7 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     options.only = [key for key in STAGES if key in (options.only or STAGES)]
     for key in options.only:
-        photos = key in ("views_224_jpeg", "views_224_cached", "multicrop")
+        photos = key.startswith(("views_224", "views_bands", "multicrop"))
         for folder in ["photos"] if photos else ["cifar10/train", "cifar10/test"]:
             if not (options.data / folder).is_dir():
                 parser.error(f"{key} needs class folders of images in {options.data / folder}")
@@ -56,12 +61,17 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
-    if importlib.util.find_spec("lightly") is None:
-        parser.error("lightly, the peer, is not installed: pip install lightly")
+    for peer in {_peer(key) for key in options.only}:
+        if importlib.util.find_spec(peer) is None:
+            parser.error(f"{peer}, a peer, is not installed: pip install {peer}")
     return options
 
 
-def hardware(device: Any) -> dict[str, Any]:
+def _peer(key: str) -> str:
+    return "albumentations" if key.endswith("_albumentations") else "lightly"
+
+
+def hardware(device: Any, peers: set[str]) -> dict[str, Any]:
     import torch
 
     from selfsup.data.workers import cores_per_process
@@ -75,7 +85,7 @@ def hardware(device: Any) -> dict[str, Any]:
         "cpu": cpu,
         "cores": cores_per_process(),
         "threads": torch.get_num_threads(),
-        **{name: version(name) for name in ("torch", "lightly", "scikit-learn")},
+        **{name: version(name) for name in ("torch", *sorted(peers), "scikit-learn")},
     }
 
 
@@ -95,19 +105,20 @@ def table_row(key: str, result: Any) -> str:
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> None:
-    # lightly asks its maker's server for the latest version unless told that it has.
+    # Both peers ask a server for their latest version unless told not to.
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
     os.environ["SELFSUP_CACHE"] = str(scratch / "cache")
     from stages.race import Setup
 
     from selfsup.console import logger
-    from selfsup.engine.device import pick_device
+    from selfsup.ops.device import pick_device
     from selfsup.storage.atomic import atomic_path
 
     for handler in logger.handlers:
         handler.setLevel(logging.ERROR)
     device = pick_device(options.device)
-    figures = hardware(device)
+    figures = hardware(device, set(map(_peer, options.only)))
     workers = min(8, figures["cores"]) if options.workers is None else options.workers
     setup = Setup(options.data.resolve(), scratch, device, workers, options.quick, options.rounds)
     figures |= {"peer_workers": workers, "quick": options.quick}

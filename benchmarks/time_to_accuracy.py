@@ -1,15 +1,18 @@
-"""kNN on CIFAR-10 after ten minutes of training: the `simclr_cpu` recipe, and lightly.
+"""lightly's ten minutes on CIFAR-10, over the time that `simclr_cpu` needs to reach its kNN.
 
-    python benchmarks/time_to_accuracy.py DIR/cifar10 [--only selfsup|lightly] [--json FILE]
+    python benchmarks/time_to_accuracy.py DIR/cifar10 [--seeds 3] [--json FILE]
 
 lightly gets the same backbone, head sizes, views, batch, optimiser, schedule and precision, and
-the faster of two loader settings. Both backbones are scored by the same kNN.
+the faster of two loader settings. Both backbones are scored by the same kNN, as a mean over seeds.
+Our side trains whole schedules of rising length, and the first whose mean is as high counts.
+Neither side's time includes its start or its scoring. `--only selfsup` runs the recipe as it is.
 """
 
 import argparse
 import itertools
 import math
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -18,27 +21,29 @@ import torch
 
 import selfsup
 from selfsup.api.config import load_config
-from selfsup.backbones.build import build_backbone
 from selfsup.data.views.maker import ViewMaker
+from selfsup.engine.amp import uses_amp
 from selfsup.engine.optimization import rate_factor
-from selfsup.engine.precision import uses_amp
+from selfsup.models.build import build_backbone
 from selfsup.storage.atomic import write_json
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.storage.run_folder import read_summary
 
 RECIPE = "simclr_cpu"
+LENGTHS = (3, 4, 5, 6, 7, 8, 10, 12, 14, 18, 24)  # epochs
 
 
-def with_selfsup(data, _):
+def with_selfsup(data, epochs, seed):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"report": False}
-        run = selfsup.train(RECIPE, data=data, work_dir=folder, val_interval=0, cfg_options=options)
+        options = {"report": False, "custom_hooks.0.initial": False}
+        given = dict(epochs=epochs, seed=seed, device="cpu", val_interval=0, cfg_options=options)
+        run = selfsup.train(RECIPE, data=data, work_dir=folder, **given)
         spent = read_summary(run.work_dir)["seconds"]
     seconds = spent["data"] + spent["training"] + spent["checkpoints"]
     return seconds, run.history[-1]["epoch"], run.scores["knn_top1"]
 
 
-def train_lightly(data, seconds, workers):
+def train_lightly(data, seconds, workers, seed):
     """The backbone, and the epochs it saw. The schedule follows the clock, so it uses all of it."""
     from lightly.data import LightlyDataset
     from lightly.loss import NTXentLoss
@@ -49,7 +54,7 @@ def train_lightly(data, seconds, workers):
     model, batch_size = recipe["model"], recipe["train_dataloader"]["batch_size"]
     view = ViewMaker(recipe["train_dataloader"]["dataset"]["views"], 32).views[0]
     images = LightlyDataset(str(data / "train"), lightly_transform(view))
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     backbone = build_backbone(model["backbone"])
     backbone.preprocessing = Preprocessing(image_size=32, crop_ratio=1.0)
     head = SimCLRProjectionHead(backbone.out_features, model["hidden_dim"], 128)
@@ -79,39 +84,58 @@ def train_lightly(data, seconds, workers):
     return backbone.eval(), seen / len(images)
 
 
-def with_lightly(data, seconds):
+def with_lightly(data, seconds, seed):
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or it asks its maker's server
     cores = torch.get_num_threads()
 
     def trial(setting):
         torch.set_num_threads(setting[1])
-        return train_lightly(data, min(8, seconds), setting[0])[1]
+        return train_lightly(data, min(8, seconds), setting[0], seed)[1]
 
     workers, threads = max([(0, cores), (cores, max(1, cores // 2))], key=trial)
     torch.set_num_threads(threads)
-    backbone, epochs = train_lightly(data, seconds, workers)
+    backbone, epochs = train_lightly(data, seconds, workers, seed)
+    torch.set_num_threads(cores)
     return seconds, epochs, selfsup.probe(backbone, data, evaluators=["KNN"])["knn_top1"]
 
 
+def over_seeds(side, data, length, seeds):
+    seconds, epochs, scores = zip(*(side(data, length, seed) for seed in range(seeds)))
+    means = map(statistics.mean, (seconds, epochs, scores))
+    row = dict(zip(("seconds", "epochs", "knn_top1"), means))
+    return {**row, "knn_top1_min": min(scores), "knn_top1_max": max(scores)}
+
+
 def main():
-    sides = {"selfsup": with_selfsup, "lightly": with_lightly}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path, help="a folder with train/ and test/ class folders")
-    parser.add_argument("--only", choices=sides)
+    parser.add_argument("--only", choices=("selfsup", "lightly"))
     parser.add_argument("--seconds", type=float, default=600, help="lightly's training time")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    names = [options.only] if options.only else sides
-    rows = {name: sides[name](options.data, options.seconds) for name in names}
-    print("\n| | Seconds of training | Epochs | kNN |\n|---|---|---|---|")
-    for name, (seconds, epochs, score) in rows.items():
-        print(f"| {name} | {seconds:.0f} | {epochs:.1f} | {score:.1f} |")
+    rows, figures = {}, {"seeds": options.seeds}
+    if options.only != "selfsup":
+        rows["lightly"] = over_seeds(with_lightly, options.data, options.seconds, options.seeds)
+    for epochs in {"selfsup": [None], "lightly": [], None: LENGTHS}[options.only]:
+        ours = rows["selfsup"] = over_seeds(with_selfsup, options.data, epochs, options.seeds)
+        if options.only is None:
+            reached = ours["knn_top1"] >= rows["lightly"]["knn_top1"]
+            figures["time_to_accuracy"] = options.seconds / ours["seconds"] if reached else None
+            if reached:
+                break
+    print("\n| | Seconds of training | Epochs | kNN (range) |\n|---|---|---|---|")
+    for name, row in rows.items():
+        cells = "{seconds:.0f} | {epochs:.1f} | {knn_top1:.1f}".format(**row)
+        print(f"| {name} | {cells} ({row['knn_top1_min']:.1f} to {row['knn_top1_max']:.1f}) |")
+        figures |= {f"{name}_{key}": value for key, value in row.items()}
+    if options.only is None:
+        ratio = figures["time_to_accuracy"]
+        print(f"\ntime_to_accuracy: {f'{ratio:.2f}' if ratio else 'not reached'} (target: 3)")
     if options.json:
-        keys = ("seconds", "epochs", "knn_top1")
-        flat = {f"{name}_{key}": v for name, row in rows.items() for key, v in zip(keys, row)}
-        write_json(options.json, flat)
+        write_json(options.json, figures)
 
 
 if __name__ == "__main__":

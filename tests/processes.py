@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torchvision", "mmengine.runner", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["torchvision", "torch.distributed.fsdp", "selfsup.api.train", "selfsup.data.views.kernel"]
+)
 
 
 def _member(function, arguments, rank, world, folder):

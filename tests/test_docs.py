@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import selfsup
-from selfsup.api.recipes import recipes
 from selfsup.cli.main import main, parse
+from selfsup.storage.recipes import recipes
 from tests.tiny import write_classes
 
 ROOT = Path(__file__).parents[1]
@@ -31,9 +31,18 @@ def commands(page):
 
 
 def shortened(words):
-    return words + {"train": ["--epochs", "1"], "transfer": ["--iters", "2", "--seeds", "1"]}.get(
-        words[0], []
-    )
+    """The same command, offline and brief."""
+    words = [word.replace("timm:resnet18.a1_in1k", "start.pth") for word in words]
+    if words[0] == "train" and "--minutes" in words:
+        del words[words.index("--minutes") :]
+    offline = ["--weights", "start.pth", "--teacher", "start.pth"]
+    more = {
+        "train": ["--iters", "2"],
+        "auto": [*offline, "--minutes", "0.01"],
+        "select": ["--count", "4"],
+        "transfer": ["--iters", "2", "--seeds", "1"],
+    }
+    return words + more.get(words[0], [])
 
 
 @each_page
@@ -72,14 +81,14 @@ def write_boxes(root):
 
 def test_the_readme_from_a_folder_to_a_benchmark(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    shutil.move(write_classes(tmp_path / "pool", [16], size=32, seed=3) / "class0", "photos")
+    shutil.move(write_classes(tmp_path / "made", [16], size=32, seed=3) / "class0", "pool")
     write_classes(tmp_path / "labelled", [10, 10], size=32)
     write_boxes(tmp_path / "boxes")
+    selfsup.export("random:resnet18", "start.pth")
     for words in commands(ROOT / "README.md"):
-        if words != ["demo"]:
-            assert main(shortened(words)) == 0, words
+        assert main(shortened(words)) == 0, words
     assert "runtime" in capsys.readouterr().out.lower()
-    for made in ("work_dirs/simclr/report.html", "backbone.pth.json", "detector.onnx.json"):
+    for made in ("adapted/report.html", "predictions/predictions.csv", "detector.onnx.json"):
         assert Path(made).is_file()
 
 
@@ -90,21 +99,3 @@ def test_the_demo_beats_its_start_and_raw_pixels(tmp_path, capsys):
     assert trained > raw and trained >= untrained + 10
     assert "selfsup train simclr --data" in said and "warning" not in said
     assert selfsup.load_backbone(tmp_path / "backbone.pth").preprocessing.image_size == 16
-
-
-def test_the_python_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs" / "extending.md"
-    session, types, config = blocks(page, "python")
-    names = {}
-    exec(session, names)
-    assert names["features"].shape == (1797, names["backbone"].out_features)
-    Path("my_types.py").write_text(types)
-    Path("mine.py").write_text(config)
-    try:
-        assert [main(words) for words in commands(page)] == [0, 0]
-    finally:
-        del selfsup.BACKBONES.module_dict["Patches"], selfsup.MODELS.module_dict["Match"]
-        del selfsup.EVALUATORS.module_dict["mean_norm"]
-    assert "val/mean_norm" in Path("work_dirs/mine/metrics.jsonl").read_text()
-    assert all(f"`{name}`" in page.read_text() for name in selfsup.__all__)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from mmengine.hooks import Hook
 
-from selfsup.engine.device import to_device
 from selfsup.engine.hooks.metrics import MetricsHook
+from selfsup.ops.device import to_device
 from stages.race import Result, Setup
 from stages.training import train_simclr
 

@@ -18,12 +18,12 @@ from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms
 
-from selfsup.backbones.model import Model
 from selfsup.data.settings import DataSettings
-from selfsup.engine.validation.features import FeatureTask
 from selfsup.evaluation.base import Features
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.linear import LinearProbe
+from selfsup.models.model import Model
+from selfsup.tasks.features.validation import FeaturePass
 from stages.race import Result, Setup, best_workers, in_turn, timed
 
 K, TEMPERATURE, BATCH_SIZE = 200, 0.1, 256  # k and the temperature are lightly's
@@ -31,12 +31,12 @@ PROBE_BANK = 20_000  # scikit-learn would take minutes over the whole bank
 
 
 @functools.cache
-def _ours(setup: Setup) -> tuple[Model, FeatureTask]:
+def _ours(setup: Setup) -> tuple[Model, FeaturePass]:
     torch.manual_seed(0)
     model = Model(backbone="resnet18", preprocessing={"image_size": 32, "crop_ratio": 1.0})
     model.to(setup.device, memory_format=torch.channels_last).eval()
     data = DataSettings(source=str(setup.data / "cifar10"), image_size=32, crop_ratio=1.0)
-    task = FeatureTask([KNN(K, TEMPERATURE)], data, batch_size=BATCH_SIZE, workers=None)
+    task = FeaturePass([KNN(K, TEMPERATURE)], data, batch_size=BATCH_SIZE, workers=None)
     return model, task
 
 

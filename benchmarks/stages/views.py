@@ -14,19 +14,11 @@ from lightly.transforms import DINOTransform, SimCLRTransform
 from torch.utils.data import default_collate
 
 from selfsup.api.config import load_config
-from selfsup.backbones.model import Model
 from selfsup.data.batches import Moment
-from selfsup.data.settings import DataSettings
 from selfsup.data.views import View, ViewDataset
+from selfsup.models.model import Model
 from stages.race import Result, Setup, in_turn, one_core, timed
-
-# The defaults of lightly's DINOTransform, with eight small crops.
-_DINO = dict(jitter=(0.4, 0.4, 0.2, 0.1), interpolation="bicubic")
-MULTICROP = [
-    dict(_DINO, size=224, scale=(0.4, 1.0), blur_prob=1.0),
-    dict(_DINO, size=224, scale=(0.4, 1.0), blur_prob=0.1, solarize_prob=0.2),
-    dict(_DINO, size=96, scale=(0.05, 0.4), blur_prob=0.5, count=8),
-]
+from stages.view_sets import MULTICROP, view_dataset
 
 
 def lightly_transform(view: View) -> SimCLRTransform:
@@ -48,30 +40,25 @@ def lightly_transform(view: View) -> SimCLRTransform:
 
 
 def views_224_jpeg(setup: Setup) -> Result:
-    ours = _dataset(setup.data / "photos", 224, [dict(count=2)], cache_mb=0)
+    ours = view_dataset(setup.data / "photos", 224, [dict(count=2)], cache_mb=0)
     return _race(setup, ours, setup.data / "photos", SimCLRTransform(), 200, 50)
 
 
 def views_224_cached(setup: Setup) -> Result:
-    ours = _dataset(setup.data / "photos", 224, [dict(count=2)])
+    ours = view_dataset(setup.data / "photos", 224, [dict(count=2)])
     return _race(setup, ours, setup.data / "photos", SimCLRTransform(), 200, 50)
 
 
 def views_32(setup: Setup) -> Result:
     views = load_config("simclr")["train_dataloader"]["dataset"]["views"]
-    ours = _dataset(setup.data / "cifar10", 32, views)
+    ours = view_dataset(setup.data / "cifar10", 32, views)
     transform = lightly_transform(ours.maker.views[0])
     return _race(setup, ours, setup.data / "cifar10" / "train", transform, 1024, 256)
 
 
 def multicrop(setup: Setup) -> Result:
-    ours = _dataset(setup.data / "photos", 224, MULTICROP, cache_mb=0)
+    ours = view_dataset(setup.data / "photos", 224, MULTICROP, cache_mb=0)
     return _race(setup, ours, setup.data / "photos", DINOTransform(n_local_views=8), 100, 50)
-
-
-def _dataset(folder: Path, size: int, views: list[Any], **settings: Any) -> ViewDataset:
-    data = DataSettings(source=str(folder), image_size=size, holdout=0, **settings)
-    return ViewDataset(data=data, views=views)
 
 
 def _race(

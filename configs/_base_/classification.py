@@ -9,6 +9,7 @@ train_dataloader = dict(
         views=[dict(type="View", scale=(0.08, 1.0), jitter_prob=0, gray_prob=0, blur_prob=0)],
     )
 )
+default_hooks = dict(calibrate=dict(type="CalibrateHook"))
 custom_hooks = [
     dict(
         type="ValidateHook",

@@ -5,7 +5,8 @@ _base_ = ["runtime.py"]
 data = dict(image_size=1067)
 model = dict(backbone=dict(type="resnet50", frozen_stages=2, norm="frozen"))
 train_dataloader = dict(
-    max_batch_size=16,
+    total_batch=16,
+    max_batch_size=4,
     dataset=dict(type="DetectionDataset", scales=(0.8, 1.0), flip=0.5),
 )
 train_cfg = dict(max_epochs=12)

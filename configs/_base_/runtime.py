@@ -2,7 +2,8 @@
 data = dict()
 
 # batch_size=None takes the largest batch up to max_batch_size that the data and the device suit.
-train_dataloader = dict(batch_size=None, max_batch_size=256, num_workers=None)
+# With total_batch, a step takes that many images on any number of processes, in several passes.
+train_dataloader = dict(batch_size=None, max_batch_size=256, total_batch=None, num_workers=None)
 train_cfg = dict(max_epochs=100, max_iters=None)
 
 optim_wrapper = dict(
@@ -14,6 +15,7 @@ param_scheduler = [dict(type="WarmupCosine", warmup=0.05)]
 default_hooks = dict(
     logger=dict(type="ProgressHook", interval=50),
     checkpoint=dict(type="CheckpointHook", interval=1, minutes=30, max_keep_ckpts=3),
+    online_probe=dict(type="OnlineProbeHook"),
 )
 custom_hooks = [dict(type="ValidateHook", interval=None)]
 vis_backends = []
@@ -21,10 +23,15 @@ report = True
 
 backbone = None
 weights = None
+adapt = None  # which part of pretrained weights trains: docs/adapting.md
+views = None  # the preset of augmentations for a kind of image: docs/views.md
 work_dir = None
 device = None
 randomness = dict(seed=0, deterministic=False)
-amp = dict(enable=False, dtype=None, keep_fp32=[])
+# enable=None is bfloat16 on a GPU that has it, and fp32 anywhere else.
+amp = dict(enable=None, dtype=None, keep_fp32=[], tf32=True)
+strategy = None  # how several processes share the model: ddp (the default), fsdp or hsdp
+activation_checkpointing = False
 sync_bn = False
 find_unused_parameters = False
 compile = False

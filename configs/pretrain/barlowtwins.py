@@ -2,3 +2,5 @@
 _base_ = ["../_base_/pretrain.py"]
 
 model = dict(type="BarlowTwins", redundancy_weight=0.03)
+# In a small batch, a wide head's correlations are mostly noise. Fitting it harms good weights.
+adapt = dict(defaults=dict(model=dict(out_dim=128)))

@@ -3,7 +3,8 @@ _base_ = ["../_base_/imagenet.py"]
 
 model = dict(type="DenseCL", temperature=0.2, queue_size=65536, momentum=0.999, hidden_dim=2048)
 train_dataloader = dict(
-    batch_size=32,
+    max_batch_size=32,
+    total_batch=256,
     dataset=dict(views=[dict(type="View", count=2, scale=(0.2, 1.0), jitter=(0.4, 0.4, 0.4, 0.1))]),
 )
 train_cfg = dict(max_epochs=200)

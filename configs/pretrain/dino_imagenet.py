@@ -1,12 +1,13 @@
 # DINO, ViT-S/16, the authors' settings for 100 epochs. Their batch of 512 is 8 processes. They clip
 # each tensor's gradient to a norm of 3, while `clip_grad` clips the norm of all together.
+# The momentum suits that batch: for one of 256 they advise 0.9995.
 _base_ = ["../_base_/imagenet.py"]
 
 _view = dict(type="View", interpolation="bicubic", jitter=(0.4, 0.4, 0.2, 0.1))
 
 model = dict(
     type="DINO",
-    backbone=dict(type="vit_small", patch_size=None, image_size=None, drop_path=0.1),
+    backbone=dict(type="vit_small", patch_size=None, image_size=None, drop_path=0.1, init="normal"),
     momentum=0.996,
     prototypes=65536,
     freeze_prototypes=1 / 100,
@@ -14,7 +15,8 @@ model = dict(
     head_norm=False,
 )
 train_dataloader = dict(
-    batch_size=64,
+    max_batch_size=64,
+    total_batch=512,
     dataset=dict(
         views=[
             dict(_view, scale=(0.4, 1.0), blur_prob=1.0),

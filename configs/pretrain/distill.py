@@ -1,9 +1,10 @@
 # Distillation from a frozen teacher, which --teacher names, into any backbone.
 _base_ = ["../_base_/pretrain.py"]
 
-model = dict(type="Distill", teacher="hf:facebook/dinov2-small")
+model = dict(type="Distill", teacher="hf:facebook/dinov2-small", targets="image")
 train_dataloader = dict(
     dataset=dict(
+        indexed=True,
         views=[
             dict(
                 type="View",
@@ -12,6 +13,7 @@ train_dataloader = dict(
                 gray_prob=0.05,
                 blur_prob=0,
             )
-        ]
+        ],
     )
 )
+adapt = dict(keep_start=0.1)

@@ -15,7 +15,8 @@ model = dict(
     out_dim=512,
 )
 train_dataloader = dict(
-    batch_size=64,
+    max_batch_size=64,
+    total_batch=512,
     dataset=dict(
         views=[
             dict(_view, count=2, scale=(0.3, 1.0)),

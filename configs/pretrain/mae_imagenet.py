@@ -11,7 +11,9 @@ model = dict(
     decoder_depth=8,
 )
 train_dataloader = dict(
-    batch_size=128, dataset=dict(views=[dict(_crop, jitter_prob=0, gray_prob=0, blur_prob=0)])
+    max_batch_size=128,
+    total_batch=4096,
+    dataset=dict(views=[dict(_crop, jitter_prob=0, gray_prob=0, blur_prob=0)]),
 )
 train_cfg = dict(max_epochs=800)
 optim_wrapper = dict(optimizer=dict(type="AdamW", lr=1.5e-4, betas=(0.9, 0.95), weight_decay=0.05))

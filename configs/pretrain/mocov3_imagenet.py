@@ -11,7 +11,8 @@ model = dict(
     hidden_dim=4096,
 )
 train_dataloader = dict(
-    batch_size=128,
+    max_batch_size=128,
+    total_batch=4096,
     dataset=dict(views=[dict(_view, blur_prob=1.0), dict(_view, blur_prob=0.1, solarize_prob=0.2)]),
 )
 train_cfg = dict(max_epochs=100)

@@ -2,7 +2,13 @@
 # a weight decay of 1e-6 and a ResNet-50, which is --backbone resnet50_small.
 _base_ = ["../_base_/cifar10.py"]
 
-model = dict(type="SimCLR", temperature=0.5, hidden_dim=512)
+model = dict(
+    type="SimCLR",
+    backbone=dict(zero_init_residual=True),
+    loss_scale=2.0,
+    temperature=0.5,
+    hidden_dim=512,
+)
 train_dataloader = dict(
     dataset=dict(views=[dict(type="View", count=2, jitter=(0.4, 0.4, 0.4, 0.1))])
 )

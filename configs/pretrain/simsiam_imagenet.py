@@ -10,7 +10,8 @@ model = dict(
     projector_layers=3,
 )
 train_dataloader = dict(
-    batch_size=64,
+    max_batch_size=64,
+    total_batch=512,
     dataset=dict(views=[dict(type="View", count=2, scale=(0.2, 1.0), jitter=(0.4, 0.4, 0.4, 0.1))]),
 )
 train_cfg = dict(max_epochs=100)

@@ -11,7 +11,8 @@ model = dict(
     hidden_dim=2048,
 )
 train_dataloader = dict(
-    batch_size=64,
+    max_batch_size=64,
+    total_batch=256,
     dataset=dict(
         views=[
             dict(type="View", count=2, scale=(0.14, 1.0)),

@@ -3,7 +3,7 @@
 _base_ = ["../_base_/imagenet.py"]
 
 model = dict(type="VICReg", backbone=dict(zero_init_residual=True), hidden_dim=8192, out_dim=8192)
-train_dataloader = dict(batch_size=128)
+train_dataloader = dict(max_batch_size=128, total_batch=2048)
 train_cfg = dict(max_epochs=1000)
 optim_wrapper = dict(optimizer=dict(type="LARS", lr=0.2, weight_decay=1e-6))
 param_scheduler = [dict(type="WarmupCosine", warmup=10 / 1000, final=0.00125)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine import registry as roots
@@ -128,18 +129,24 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], w
         raise SelfsupError(f"Cannot build {what}: {error}.") from None
 
 
+# Each task's task.py imports what registers with it.
+_TASKS = sorted(
+    f"tasks.{p.parent.name}.task" for p in Path(__file__).parent.glob("tasks/*/task.py")
+)
+
 # Checkpoints name types from these two, so they inherit nothing.
 BACKBONES = Registry("backbone", ["backbones"])
-MODELS = Registry("model", ["methods", "detection"])
+MODELS = Registry("model", ["methods", *_TASKS])
+TASKS = Registry("task", _TASKS)
 
 DATASETS = Registry(
     "data set",
-    ["data.sources", "data.views", "data.detection.batches", "data.held_out"],
+    ["data.sources.recognise", "data.views", "data.detection.batches", "data.held_out", *_TASKS],
     roots.DATASETS,
 )
 TRANSFORMS = Registry("transform", ["data.views"], roots.TRANSFORMS)
-EVALUATORS = Registry("evaluator", ["evaluation"])
-HOOKS = Registry("hook", ["engine.hooks"], roots.HOOKS)
+EVALUATORS = Registry("evaluator", ["evaluation", *_TASKS])
+HOOKS = Registry("hook", ["engine.hooks", *_TASKS], roots.HOOKS)
 LOOPS = Registry("loop", ["engine.loops"], roots.LOOPS)
 OPTIMIZERS = Registry("optimizer", ["engine.optimization"], roots.OPTIMIZERS)
 PARAM_SCHEDULERS = Registry("schedule", ["engine.schedules"], roots.PARAM_SCHEDULERS)

@@ -10,19 +10,20 @@ import torch
 
 from selfsup.api import bench as benching
 from selfsup.api.bench import bench
-from selfsup.api.bench_process import BackendFailed, Job, Measurement, Process
 from selfsup.api.evaluate import evaluate
-from selfsup.api.export_onnx import export_onnx
-from selfsup.api.models import load_model
 from selfsup.api.probe import probe
 from selfsup.cli.main import main
 from selfsup.data.detection import open_detection
 from selfsup.deploy import libraries
-from selfsup.deploy.runtime import RuntimeOptions
+from selfsup.deploy.bench import turns
+from selfsup.deploy.bench.process import BackendFailed, Job, Measurement, Process
+from selfsup.deploy.onnx.export import export_onnx
+from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.samples import sample_pictures
 from selfsup.deploy.signature import read_signature
-from selfsup.detection.predictor import TorchPredictor
 from selfsup.errors import SelfsupError
+from selfsup.tasks.detection.predictor import TorchPredictor
+from selfsup.weights.whole_model import load_model
 from tests.deploy import models
 from tests.detection_sets import scenes, write_voc
 
@@ -51,7 +52,7 @@ def calls(monkeypatch):
         def __exit__(self, *error):
             pass
 
-    monkeypatch.setattr(benching, "Process", Local)
+    monkeypatch.setattr(turns, "Process", Local)
     monkeypatch.setattr(benching, "usable_cores", lambda: 1)
     return made
 

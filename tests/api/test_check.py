@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -90,6 +91,27 @@ def test_pictures_of_unread_types_are_a_problem_unless_converted(tmp_path):
         (tmp_path / name).write_text("x")
     assert not any("Left out" in problem for problem in check(tmp_path)["problems"])
     (tmp_path / "owl").mkdir()
-    for name in ("owl/d.HEIC", "dog/e.heic"):
+    for name in ("owl/d.PSD", "dog/e.psd"):
         (tmp_path / name).write_text("x")
     assert "Left out 2 picture(s)" in check(tmp_path)["problems"][-1]
+
+
+def test_objects_before_a_fixed_camera_are_no_leaks_but_a_copy_is(tmp_path):
+    rng = np.random.default_rng(0)
+    for n in range(18):
+        shot = picture(0, 256, 256) + rng.normal(0, 3, (256, 256, 3))
+        x, y = rng.integers(0, 240, 2)
+        shot[y : y + 14, x : x + 8] += 90 if shot[y, x].mean() < 128 else -90
+        path = tmp_path / ("train" if n < 12 else "val") / f"{n}.jpg"
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(shot.clip(0, 255).astype(np.uint8)).save(path)
+    Image.open(tmp_path / "train/9.jpg").resize((200, 200)).save(tmp_path / "val/copy.jpg")
+    pairs = [(leak["path"], leak["train"]) for leak in check(tmp_path)["leaks"]]
+    assert pairs == [(f"{tmp_path}/val/copy.jpg", f"{tmp_path}/train/9.jpg")]
+
+
+def test_keys_of_data_are_taken_from_the_command_line(folder, capsys):
+    options = ["--cfg-options", f"data.source={folder}", "data.max_pixels=100"]
+    assert main(["check", *options]) == 0
+    assert "Unreadable: 37" in capsys.readouterr().out
+    assert main(["check", str(folder), "--cfg-options", "model.depth=3"]) != 0

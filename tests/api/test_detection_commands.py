@@ -11,22 +11,22 @@ from sklearn.metrics import accuracy_score
 
 from selfsup.api.evaluate import evaluate, score
 from selfsup.api.export import export
-from selfsup.api.models import load_model
 from selfsup.api.predict import predict
-from selfsup.api.scored_split import ScoredSplit
 from selfsup.api.train import train
 from selfsup.api.transfer import transfer
 from selfsup.backbones.base import Backbone
-from selfsup.backbones.model import Model
 from selfsup.cli.main import main
 from selfsup.data.detection import open_detection
 from selfsup.data.settings import DataSettings
-from selfsup.detection.drawing import caption
-from selfsup.detection.slicing import Slicing
-from selfsup.engine.validation.boxes import BoxTask
-from selfsup.engine.validation.detections import DetectionTask
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.build import build_evaluators
+from selfsup.models.model import Model
+from selfsup.tasks.detection.box_features import BoxPass
+from selfsup.tasks.detection.drawing import caption
+from selfsup.tasks.detection.slicing import Slicing
+from selfsup.tasks.detection.validation import DetectionPass
+from selfsup.tasks.scored_split import ScoredSplit
+from selfsup.weights.whole_model import load_model
 from tests.detection_sets import (
     TINY_BACKBONE,
     coco_set,
@@ -83,7 +83,8 @@ def test_it_learns_and_every_way_of_scoring_agrees(run, data, tmp_path):
     theirs.evaluate()
     theirs.accumulate()
     theirs.summarize()
-    assert list(run.scores.values()) == pytest.approx(theirs.stats.tolist())
+    points = [value for key, value in run.scores.items() if not key.endswith(("_low", "_high"))]
+    assert points == pytest.approx(theirs.stats.tolist())
 
     # A plain folder has other ids, so its predictions are matched by file name.
     assert score(data, predict(run, data / "val2017", tmp_path).path) == pytest.approx(run.scores)
@@ -293,9 +294,9 @@ def test_scores_never_replace_the_user_s_files(run, data, tmp_path, capsys):
 def validate_and_train(weights, data, sparse, folder):
     settings, model = DataSettings(source=str(data)), load_model(weights)
     with torch.no_grad():
-        scores = DetectionTask(build_evaluators("CocoMAP"), settings, workers=0).run(model)
+        scores = DetectionPass(build_evaluators("CocoMAP"), settings, workers=0).run(model)
         evaluators = build_evaluators(dict(type="BoxKNN", image_size=64, k=3))
-        scores |= BoxTask(evaluators, settings, workers=0).run(model)
+        scores |= BoxPass(evaluators, settings, workers=0).run(model)
     if folder is not None:
         options = {**RCNN, "model.mask_convs": 1, "sync_bn": True}
         hooks = [dict(type="EMAHook")]
@@ -324,7 +325,7 @@ class Colours(Backbone):
 def test_box_knn_pools_inside_the_boxes(data):
     evaluators = build_evaluators(dict(type="BoxKNN", k=3))
     task, model = (
-        BoxTask(evaluators, DataSettings(source=str(data)), workers=0),
+        BoxPass(evaluators, DataSettings(source=str(data)), workers=0),
         Model(backbone=Colours()),
     )
     features = task.features(model, 160, -1, 100)
@@ -425,10 +426,9 @@ def test_classifier_accuracy_from_a_checkpoint_and_from_onnx(tmp_path):
         "top1": 100 * accuracy_score(labels, best[:, 0]),
         "top5": 100 * (best == labels[:, None]).any(1).mean(),
     }
-    assert evaluate(probe.work_dir, data) == pytest.approx(expected)
-    assert evaluate(export(probe.work_dir, tmp_path / "m.onnx", "onnx"), data) == pytest.approx(
-        expected
-    )
+    for weights in (probe.work_dir, export(probe.work_dir, tmp_path / "m.onnx", "onnx")):
+        scores = evaluate(weights, data)
+        assert {key: scores[key] for key in expected} == pytest.approx(expected)
 
     shutil.rmtree(data / "val/class0")  # the folders' numbering shifts, their names do not
     rest = evaluate(probe.work_dir, data / "val")["top1"]

@@ -6,24 +6,24 @@ import pytest
 import torch
 from PIL import Image
 
-from selfsup.api.bench_process import Job, Measurement
-from selfsup.api.export_onnx import export_onnx
-from selfsup.api.models import load_model
-from selfsup.backbones.load import load_backbone
 from selfsup.cli.main import main
 from selfsup.data.detection import masks
 from selfsup.data.detection.geometry import overlaps
 from selfsup.data.images import ArraySet
-from selfsup.deploy import box_ops
+from selfsup.deploy.bench.process import Job, Measurement
 from selfsup.deploy.description import stored_description
-from selfsup.deploy.graphs import Graph
+from selfsup.deploy.onnx.export import export_onnx
 from selfsup.deploy.onnx_model import OnnxModel
-from selfsup.deploy.runtime import RuntimeOptions
+from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.samples import sample_pictures
 from selfsup.deploy.signature import read_signature
-from selfsup.detection.predictor import TorchPredictor
 from selfsup.errors import SelfsupError
 from selfsup.storage.checkpoint import load_checkpoint, save_checkpoint
+from selfsup.tasks.detection import box_ops
+from selfsup.tasks.detection.predictor import LoadedPredictor, TorchPredictor
+from selfsup.tasks.graph import Graph
+from selfsup.weights.load import load_backbone
+from selfsup.weights.whole_model import load_model
 from tests.deploy import models
 
 RUNTIMES = ("onnxruntime", "openvino")
@@ -141,14 +141,14 @@ def test_a_classifier_with_a_fixed_batch_takes_any_number_of_images(tmp_path):
     for backend in RUNTIMES:
         exported = OnnxModel(path, backend, threads=1)
         logits = model(images, mode="test")["head0"]
-        torch.testing.assert_close(exported.logits(images), logits, atol=1e-4, rtol=0)
+        torch.testing.assert_close(exported.outputs(images)["logits"], logits, atol=1e-4, rtol=0)
         torch.testing.assert_close(exported(images), model(images), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", RUNTIMES)
 def test_detections_match_torch_at_batch_1_and_3(detector, backend):
     weights, path, expected = detector
-    predictor = OnnxModel(path, backend, threads=1).predictor()
+    predictor = LoadedPredictor(OnnxModel(path, backend, threads=1))
     found = predictor(PICTURES)
     assert (predictor.classes, predictor.category_ids) == (("ant", "bee", "cat"), (0, 3, 7))
     assert (found[0].masks is not None) == (weights.stem == "MaskRCNN")
@@ -164,7 +164,7 @@ def test_without_post_processing_the_host_finds_the_same(detector, tmp_path):
         # An R-CNN keeps the NMS that picks its proposals.
         assert operators(path).count("NonMaxSuppression") == weights.stem.endswith("RCNN")
         assert operators(full).count("NonMaxSuppression") == weights.stem.endswith("RCNN") + 1
-        assert_same_detections(OnnxModel(path, threads=1).predictor()(PICTURES), expected)
+        assert_same_detections(LoadedPredictor(OnnxModel(path, threads=1))(PICTURES), expected)
 
 
 @pytest.mark.parametrize("kind", ["FCOS", "MaskRCNN"])
@@ -177,14 +177,14 @@ def test_nothing_found_gives_padding_only(kind, tmp_path):
         assert outputs["boxes"].shape == (2, 12, 4)
         assert (outputs.pop("labels") == -1).all()
         assert not any(values.any() for values in outputs.values())
-        assert [len(found) for found in model.predictor()(PICTURES)] == [0] * 4
+        assert [len(found) for found in LoadedPredictor(model)(PICTURES)] == [0] * 4
 
 
 def test_a_detector_on_a_vit_with_14_pixel_patches(tmp_path):
     weights = models.detector(tmp_path, "RetinaNet", {**models.VIT, "patch_size": 14})
     expected = TorchPredictor(load_model(weights))(PICTURES)
     path = export_onnx(weights, tmp_path / "d.onnx")
-    assert_same_detections(OnnxModel(path, threads=1).predictor()(PICTURES), expected)
+    assert_same_detections(LoadedPredictor(OnnxModel(path, threads=1))(PICTURES), expected)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -224,7 +224,7 @@ def test_a_low_precision_detector_decodes_in_fp32(kind, precision, tmp_path):
     assert any(makers[name].op_type == "NonMaxSuppression" for name in seen)
     expected = TorchPredictor(load_model(weights))(PICTURES[:3])
     for backend in RUNTIMES:
-        found = OnnxModel(path, backend, threads=1).predictor()(PICTURES[:3])
+        found = LoadedPredictor(OnnxModel(path, backend, threads=1))(PICTURES[:3])
         best = np.concatenate([overlaps(a.boxes, b.boxes).max(1) for a, b in zip(expected, found)])
         assert np.median(best) > 0.9
 

@@ -1,18 +1,15 @@
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from selfsup.api.accuracy import Accuracy
 from selfsup.api.embed import embed
-from selfsup.api.predict import load_predictor
 from selfsup.api.probe import probe
-from selfsup.backbones.build import build_backbone
 from selfsup.cli.main import parse
 from selfsup.data.detection.results import category_ids_in
-from selfsup.data.images import ArraySet
+from selfsup.deploy.loading import open_model
 from selfsup.errors import SelfsupError
+from selfsup.models.build import build_backbone
 from selfsup.registry import MODELS
 from selfsup.storage.atomic import write_json
 from tests.deploy import models
@@ -47,26 +44,18 @@ def test_an_onnx_backbone_s_options(tmp_path):
 def test_a_dynamic_onnx_detector_takes_an_image_size(tmp_path):
     shape = ("n", 3, "h", "w")
     path = models.detr(tmp_path / "m.onnx", ("dets", "labels"), [[0.5] * 4], [[1, 0]], shape)
-    assert load_predictor(path, image_size=48).preprocessing.image_size == 48
+    assert open_model(path, image_size=48).preprocessing.image_size == 48
 
 
 @pytest.mark.parametrize("name", ["timm:resnet18", "hf:owner/name", "random:resnet18"])
 def test_a_backbone_s_name_is_no_missing_file(name):
     with pytest.raises(SelfsupError, match=r"is a backbone.*selfsup probe"):
-        load_predictor(name)
+        open_model(name)
 
 
 def test_a_class_that_the_set_lacks_never_takes_one_of_its_ids():
     truth = SimpleNamespace(classes=("cat", "dog"), category_ids=(1, 2))
     assert category_ids_in(truth, ("ant", "dog", "bee"), (1, 3, 7)) == (8, 2, 7)
-
-
-def test_accuracy_with_an_unknown_class():
-    images = ArraySet(np.zeros((2, 4, 4, 3), np.uint8))
-    logits = torch.tensor([[0.0, 1], [1, 0]])
-    for labels, key, value in (([0, 1], "top1", 50), ([[1, 1], [0, 1]], "mAP", 100)):
-        labelled = images.relabelled(np.array(labels), ("b", "new"))
-        assert Accuracy(labelled, ("a", "b"))(logits, np.array(labels))[key] == value
 
 
 def test_transfer_keeps_repeated_options():

@@ -8,10 +8,10 @@ from PIL import Image
 
 from selfsup.api.pack import pack
 from selfsup.cli.main import main
-from selfsup.data.cache import cached
 from selfsup.data.images import ArraySet
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import open_images, open_splits
+from selfsup.data.store.cache import cached
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_folders, class_names, paths, picture, write_images
 
@@ -93,6 +93,13 @@ def test_unreadable_images(folder, tmp_path, capsys):
         pack(folder, tmp_path / "again")
 
 
+def test_the_command_packs_tiles(tmp_path):
+    write_images(tmp_path / "set", ["a.png"], 64, 32)
+    words = ["pack", tmp_path / "set", tmp_path / "out", "--cfg-options", "data.tile=32"]
+    assert main(list(map(str, words))) == 0
+    assert np.array_equal(open_images(tmp_path / "out").load(1), picture(0, 64, 32)[:, 32:])
+
+
 def test_nothing_is_overwritten_and_damage_is_named(folder, tmp_path):
     out = pack(folder, tmp_path / "out")
     with pytest.raises(SelfsupError, match="already exists"):
@@ -100,8 +107,8 @@ def test_nothing_is_overwritten_and_damage_is_named(folder, tmp_path):
     os.truncate(out / "val-00000.shard", 100)
     with pytest.raises(SelfsupError, match=r"val-00000\.shard is cut short"):
         open_images(out)
-    (out / "pack.json").write_text('{"format": "selfsup-pack", "version": 2}')
-    with pytest.raises(SelfsupError, match="version 2"):
+    (out / "pack.json").write_text('{"format": "selfsup-pack", "version": 3}')
+    with pytest.raises(SelfsupError, match="version 3"):
         open_images(out)
     (out / "pack.json").write_text("{")
     with pytest.raises(SelfsupError, match="is damaged"):

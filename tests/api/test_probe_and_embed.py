@@ -14,6 +14,7 @@ from selfsup.cli.main import main
 from selfsup.cli.probe import parse_evaluator
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
+from tests.tiny import train_tiny
 
 WEIGHTS = "random:convnet"
 
@@ -115,3 +116,34 @@ def test_the_manuals_own_evaluator_runs(data, tmp_path, capsys):
     finally:
         selfsup.EVALUATORS.module_dict.pop("Margin", None)
     assert float(capsys.readouterr().out.split()[-1]) > 0
+
+
+def test_several_weights_are_ranked_in_pairs(data, tmp_path, capsys):
+    good, blind = selfsup.load_backbone(WEIGHTS), selfsup.load_backbone(WEIGHTS)
+    good.forward = lambda images: images.mean((2, 3)) + torch.tensor([0.5, 1, 0])
+    blind.forward = lambda images: images[:, 1:].flatten(1)
+    options = dict(workers=0, image_size=16, evaluators=["LeaveOneOut"])
+    rows = selfsup.probe([blind, good, good], data, **options)
+    assert [(row["rank"], row["verdict"]) for row in rows] == [
+        (3, "worse"),
+        (1, "best"),
+        (2, "cannot tell"),
+    ]
+    assert rows[0]["knn_loo_top1"] == selfsup.probe(blind, data, **options)["knn_loo_top1"]
+    assert rows[0]["difference"] == pytest.approx(rows[0]["knn_loo_top1"] - rows[1]["knn_loo_top1"])
+
+    names, out = [WEIGHTS, str(tmp_path / "gone.pth"), "random:resnet18"], tmp_path / "s.json"
+    assert main(["probe", *names, "--data", str(data), "--workers", "0", "--json", str(out)]) == 1
+    said, rows = capsys.readouterr(), json.loads(out.read_text())
+    assert "from the best" in said.out and "linear_cv_top1" in said.out and "gone.pth" in said.err
+    assert [row["weights"] for row in rows] == names and "error" in rows[1]
+    assert rows[2]["parameters"] > 11e6 and rows[2]["images_per_second"] > 0
+
+    assert main(["probe", WEIGHTS, WEIGHTS, "--data", str(data / "val/c0"), "--workers", "0"]) == 0
+    assert "Not ranked" in capsys.readouterr().out
+
+
+def test_weights_that_saw_the_banks_labels_are_not_scored_on_it(data, tmp_path):
+    run = train_tiny(data, tmp_path, "finetune", weights=WEIGHTS, iters=1)
+    rows = selfsup.probe([WEIGHTS, run], data, workers=0)
+    assert rows[1]["metric"] == "knn_top1" and "linear_cv_top1" not in rows[1]

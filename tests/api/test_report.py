@@ -108,9 +108,13 @@ def test_mistakes(copy, tmp_path):
         reporting.report(tmp_path)
     with pytest.raises(SelfsupError, match="named like"):
         reporting.report(copy, copy / "best.pth")
-    (copy / "metrics.jsonl").write_text("[]\n")
-    with pytest.raises(SelfsupError, match="line 1"):
-        reporting.report(copy)
+
+
+def test_a_damaged_line_of_the_metrics_is_named_and_left_out(copy, capsys):
+    metrics = copy / "metrics.jsonl"
+    metrics.write_text(f"[]\n{metrics.read_text()}")
+    assert reporting.report(copy, images=0).exists()
+    assert "line 1 is damaged" in capsys.readouterr().out
 
 
 def test_detection_run(tmp_path):
@@ -127,3 +131,11 @@ def test_detection_run(tmp_path):
     assert all(text in page for text in ("val/bbox_mAP", "Predictions", "Per-class scores"))
     assert page.count('class="frame"') == 6 and 'class="note"' not in page
     assert b"predictions" in next(folder.glob("tensorboard/events*")).read_bytes()
+
+
+def test_large_images_show_their_patch_features(trained, tmp_path):
+    options = {**SMALL, "image_size": 128, "iters": 1, "batch_size": 2}
+    options["cfg_options"] = {"custom_hooks": [], "report": False}
+    run = selfsup.train("simclr", data=trained.parent / "data", work_dir=tmp_path, **options)
+    assert "Patch features" in reporting.report(run, images=4).read_text()
+    assert "Patch features" not in (trained / "report.html").read_text()

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from selfsup.backbones.build import backbone_spec, build_backbone
-from selfsup.backbones.fuse import for_inference
 from selfsup.backbones.positions import resize_positions
 from selfsup.backbones.small_maps import SmallMapConv2d, skip_padding
 from selfsup.errors import SelfsupError
+from selfsup.models.build import FAMILIES, backbone_spec, build_backbone
+from selfsup.models.fuse import for_inference
 from selfsup.registry import BACKBONES
 
 TINY_VIT = {"type": "vit_tiny", "dim": 16, "depth": 2, "heads": 2, "patch_size": 8}
-BUILT_IN = [name for name in BACKBONES.names() if name != "timm"]
+BUILT_IN = [name for name in BACKBONES.names() if name not in FAMILIES]
 # One of each kind, small enough to compute with.
 SMALL = {
     "convnet": {"type": "convnet", "widths": [4, 8, 8, 16], "strides": [2, 2, 1, 2]},

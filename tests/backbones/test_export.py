@@ -15,13 +15,13 @@ from mmengine import Config
 from torch import nn
 
 from selfsup.api.export import export
-from selfsup.backbones.build import build_backbone
-from selfsup.backbones.load import load_backbone
 from selfsup.cli.main import main
-from selfsup.deploy.weights import to_timm, to_torchvision
 from selfsup.errors import SelfsupError
+from selfsup.models.build import build_backbone
 from selfsup.storage.checkpoint import save_checkpoint
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.weights.exporters.classification import to_timm, to_torchvision
+from selfsup.weights.load import load_backbone
 
 PREPROCESSING = Preprocessing(64, 1.0, (0.6, 0.5, 0.4), (0.2, 0.25, 0.3))
 VIT = {"type": "vit_tiny", "dim": 16, "depth": 2, "heads": 2, "patch_size": 8}

@@ -18,13 +18,13 @@ from mmengine.logging import HistoryBuffer
 from safetensors.torch import save_file
 from torch import nn
 
-from selfsup.backbones import foreign, layouts, load
-from selfsup.backbones.build import build_backbone
-from selfsup.backbones.load import load_backbone
 from selfsup.errors import SelfsupError
+from selfsup.models.build import build_backbone
 from selfsup.storage.checkpoint import save_checkpoint
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.storage.weights import read_weights_file
+from selfsup.weights import foreign, layouts, load
+from selfsup.weights.load import load_backbone
 
 CONVNET = {"type": "convnet", "widths": [4, 8]}
 
@@ -208,9 +208,9 @@ def test_a_sidecar_states_what_keys_cannot(images, tmp_path):
     [
         (lambda s: s.pop("blocks.1.mlp.fc2.bias"), "Missing: blocks.1.mlp.fc2.bias"),
         (lambda s: s.pop("pos_embed"), "lacks pos_embed"),
-        (lambda s: s.update(reg_token=torch.ones(1)), "Unexpected: reg_token"),
+        (lambda s: s.update(dist_token=torch.ones(1)), "Unexpected: dist_token"),
         (lambda s: s.update({"norm.bias": torch.ones(3)}), r"norm.bias is \(3,\), not \(128,\)"),
-        (lambda s: s.update(pos_embed=torch.ones(1, 16, 128)), "square grid"),
+        (lambda s: s.update(pos_embed=torch.ones(1, 15, 128)), "square grid"),
         (lambda s: s.update(prefixed("b.", {k: -v for k, v in s.items()})), "different backbones"),
         (lambda s: s.clear(), "holds no backbone"),
     ],

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import selfsup
 from selfsup.api.config import check, load_config
-from selfsup.api.models import load_model
-from selfsup.api.recipes import recipes
 from selfsup.cli.cfg_options import parse_value
 from selfsup.cli.main import COMMANDS, main
 from selfsup.cli.train import resume_command
 from selfsup.storage.metrics import read_metrics
+from selfsup.storage.recipes import recipes
+from selfsup.weights.whole_model import load_model
 from tests.tiny import command, last_checkpoint, train_tiny, validated_at
 
 

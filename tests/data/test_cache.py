@@ -6,13 +6,13 @@ import pickle
 import numpy as np
 import pytest
 
-from selfsup.data import cache
-from selfsup.data.cache import cached
-from selfsup.data.decode import UnreadableImage
 from selfsup.data.images import ArraySet, FileSet
+from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.shard import ShardWriter
 from selfsup.data.splits import open_images
+from selfsup.data.store import cache
+from selfsup.data.store.cache import cached
+from selfsup.data.store.shard import ShardWriter
 from tests.data.pictures import encoded, picture, write_images
 
 SETTINGS = DataSettings()

@@ -98,7 +98,7 @@ def test_a_dict_gives_splits():
     ("source", "message"),
     [
         (Items([torch.full((3, 8, 8), -2.0)]), "leave normalisation"),
-        (Items([torch.zeros(7, 8, 8)]), r"Items\[0\] has shape \(7, 8, 8\)"),
+        (Items([torch.zeros(7)]), r"Items\[0\] has shape \(7,\)"),
         (Items([3.5]), "is a float"),
         (Items([(picture(0), 0.5)]), "not a whole number"),
         (Items([(picture(0), {"boxes": []})]), "must have a label"),
@@ -111,3 +111,10 @@ def test_a_dict_gives_splits():
 def test_mistakes_are_explained(source, message):
     with pytest.raises(SelfsupError, match=message):
         open_images(source)
+
+
+def test_items_with_other_bands_keep_their_values():
+    planes = torch.arange(7 * 40 * 40.0).reshape(7, 40, 40)
+    images = open_images(Items([planes]))
+    assert not images.is_plain(0)
+    assert np.array_equal(images.bands(0).values, planes.permute(1, 2, 0))

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
-from selfsup.data.decode import UnreadableImage, decode, image_size
-from selfsup.data.resize import shrink
+from selfsup.data.pixels.decode import UnreadableImage, decode, image_size
+from selfsup.data.pixels.resize import shrink
 from tests.data.pictures import encoded, picture
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -3,12 +3,14 @@ import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfsup.data import tag_sets
 from selfsup.data.layout import Layout
-from selfsup.data.lists import read_list
+from selfsup.data.lists.read import read_list
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import open_splits
 from selfsup.errors import SelfsupError
@@ -64,7 +66,6 @@ SAME = {
     "backslashes": PLAIN.replace("img/", ".\\img\\"),
     "decimals": "img/a.jpg 10.0\nimg/my cat.jpg 03\nimg/café.PNG 1.000000e+01\n",
     "label first": "10,img/a.jpg\n3,img/my cat.jpg\n10,img/café.PNG\n",
-    "label first, spaces": "10 img/a.jpg\n3 img/my cat.jpg\n10 img/café.PNG\n",
     "pandas index": ",file,y\n0,img/a.jpg,10\n1,img/my cat.jpg,3\n2,img/café.PNG,10\n",
     "other columns": 'label,image,age,note\n10,img/a.jpg,1,"two\nlines"\n3,img/my cat.jpg,5\n'
     "10,img/café.PNG,7,x\n",
@@ -148,9 +149,17 @@ def test_several_labels(read, content, classes, labels):
         ("img/a.jpg 1\nimg/b.jpg 2\nimg/c.jpg l\n", "line 3: the label 'l' is not a number"),
         ("img/a.jpg cat\nimg/b.jpg Cat\n", "line 2: 'Cat' .* 'cat' on line 1"),
         ("img/a.jpg cat\nimg/b.jpg cat.\n", "line 2: 'cat.' .* 'cat' on line 1"),
-        ("img/a.jpg 3 7\n", "line 1: '3 7' is several numbers"),
+        ("img/a.jpg 3 7\n", "line 1: cannot tell which of '3', '7'.*label=1"),
+        ("10 img/a.jpg\n3 img/b.jpg\n", r"line 1: .*data.columns=dict\(path=1, label=0\)"),
+        ("img/a.jpg red fox train\nimg/b.jpg cat val\n", "line 1: .*split.*data.columns"),
+        ("image,species,x,y\nimg/a.jpg,oak,3,10\n", "line 2: .*path='image', label='species'"),
+        ("image,patient_id\nimg/a.jpg,7\n", "line 2: .*data.columns"),
+        ("f,labels\nimg/a.jpg,x\nimg/b.jpg,x y\nimg/c.jpg,y\n", "line 3: .*separator=' '"),
+        ("f,target\nimg/a.jpg,16 0\n", "line 2: .*separator=' '"),
+        ("f,x,y\nimg/a.jpg,1,\nimg/b.jpg,0,1\n", "line 2: '' is not 1.*data.columns"),
+        ("f,label,usage\n" + "img/a.jpg,x,train\n" * 201 + "img/b.jpg,x,query", "val='query'"),
         ("img/a.jpg 3\nimg/b.jpg 3 7\n", "line 2: .*'3 7'"),
-        ("img/a.jpg 1 0\nimg/b.jpg 1 0 1\n", "line 2: it has 3 labels"),
+        ("img/a.jpg 1 0\nimg/b.jpg 1 0 1\n", "line 2: .*more cells"),
         ("f,x,y\nimg/a.jpg,NaN,0\nimg/b.jpg,1,0\n", "line 2: 'NaN' is not 1"),
         ("img/a.jpg,cat,12\nimg/b.jpg,dog,7\n", "line 1: cannot tell which of 'cat', '12'"),
         ("img/a.jpg,1\nimg/b.jpg,1\nx,y.jpg,2\n", "line 3: 'x' is not an image"),
@@ -159,9 +168,9 @@ def test_several_labels(read, content, classes, labels):
         ("f,labels\nimg/a.jpg,cat;dog\nimg/b.jpg,Cat\n", "line 3: 'Cat' .* 'cat' on line 2"),
         ("img/a.jgp 1\nimg/b.jpg 2\n", "line 1: 'img/a.jgp' is not an image"),
         ('img/a.jpg,"cat\nimg/b.jpg,dog\nimg/c.jpg,dog\n', "line 1: a quote"),
-        ("img/a.jpg 1\nimg/b.jpg 1\nimg/a.jpg 2\n", "line 3: .*another label on line 1"),
+        ("img/a.jpg 1\nimg/b.jpg 1\nimg/a.jpg 2\n", "line 3: .*another label on line 1.*separator"),
         ("f,label,split\nimg/a.jpg,1,train\nimg/b.jpg,1,dev2\n", "line 3: the split 'dev2'"),
-        ("\nnowhere/a.jpg 1\n", "line 2: cannot find 'nowhere/a.jpg'"),
+        ("\nnowhere/a.jpg 1\n", "line 2: cannot find 'nowhere/a.jpg'.*root="),
         ("path,label\n", "line 1: neither"),
         ("\n\n", "is empty"),
         (b"PK\x03\x04\0\0\0\0\0\0", "neither an image nor a text file"),
@@ -170,6 +179,12 @@ def test_several_labels(read, content, classes, labels):
 def test_what_is_ambiguous_is_refused_with_its_line(read, content, message):
     with pytest.raises(SelfsupError, match=rf"list\.txt.*{message}"):
         read(content)
+
+
+def test_an_id_without_an_image_is_a_problem_even_in_the_first_row(layout):
+    found = layout("id,breed\nimg/gone,x\nimg/a,y\nimg/lost,x\nimg/b,z\n")
+    assert class_names(found.splits["all"]) == ["y", "z"]
+    assert "2 row(s)" in found.faults[0] and "'img/gone' on line 2" in found.faults[0]
 
 
 def test_a_repeated_image_is_kept_once(layout):
@@ -191,8 +206,8 @@ def test_a_split_column(layout, root):
 @pytest.mark.parametrize(
     ("header", "train", "val", "labelled"),
     [
-        ("file label split\n", "{} red fox train", "{} 3.0 val", True),
-        ("", "{} train red fox", "{} val 3", True),
+        ("file label split\n", '{} "red fox" train', "{} 3.0 val", True),
+        ("", "{} train 'red fox'", "{} val 3", True),
         ("file,label,stage\n", "{},red fox,train", "{},3,validation", True),
         ("file,label,is_valid\n", "{},red fox,False", "{},3,True", True),
         ("", "{},train", "{},val", False),
@@ -208,13 +223,90 @@ def test_a_split_is_never_taken_for_a_class(layout, root, header, train, val, la
     assert found.classes == ("3", "red fox") * labelled and not found.notes
 
 
+@pytest.mark.parametrize(("title", "cell"), [("folder", "test"), ("is_valid", "True")])
+def test_a_column_that_says_one_split_for_all_is_no_split(layout, title, cell):
+    found = layout(f"file,label,{title}\nimg/a.jpg,x,{cell}\nimg/b.jpg,y,{cell}")
+    assert list(found.splits) == ["all"] and "is not split" in found.notes[0]
+
+
 @pytest.mark.parametrize(
-    ("title", "cells"),
-    [("usage", ["train"] * 201 + ["query"]), ("folder", ["test"] * 2), ("is_valid", ["True"] * 2)],
+    ("content", "columns", "expected"),
+    [
+        ("x img/a.jpg\ny img/b.jpg", dict(path=1, label=0), "xy"),
+        ("img/a.jpg 7 x 2\nimg/b.jpg 8 y 2", dict(label=2), "xy"),
+        ("f,label,Tree Kind\nimg/a.jpg,1,x\nimg/b.jpg,1,y", dict(label="tree_kind"), "xy"),
+        ("f,label\nimg/a.jpg,1\nimg/b.jpg,2", dict(label=None), None),
+        ("f,k\nimg/a.jpg,16 0\nimg/b.jpg,0", dict(separator=" "), [[1, 1], [1, 0]]),
+        ("f,k\nimg/a.jpg,x\nimg/b.jpg,y\nimg/a.jpg,y", dict(separator=";"), [[1, 1], [0, 1]]),
+        ("f,k\nimg/a.jpg,\"['x y', 'z']\"\nimg/b.jpg,['z']", None, [[1, 1], [0, 1]]),
+        ("f,x,y\nimg/a.jpg,1.0,\nimg/b.jpg,-1.0,0", dict(label=["x", "y"]), [[1, -1], [-1, 0]]),
+        ("f,x,y\nimg/a.jpg,1,\nimg/b.jpg,,1", dict(label=["x", "y"]), [[1, 0], [0, 1]]),
+        ("f,x,y\nimg/a.jpg,1,5\nimg/b.jpg,0,6", dict(label=["x"]), [[1], [0]]),
+    ],
 )
-def test_a_column_that_only_begins_like_a_split_is_not_used(layout, title, cells):
-    found = layout("\n".join([f"file,label,{title}", *(f"img/a.jpg,x,{cell}" for cell in cells)]))
-    assert list(found.splits) == ["all"] and f"not used: {title}." in found.notes[0]
+def test_stated_columns(layout, root, content, columns, expected):
+    images = layout(content, columns=columns).splits["all"]
+    assert paths(images, root) == ["img/a.jpg", "img/b.jpg"]
+    if isinstance(expected, str):
+        assert class_names(images) == list(expected)
+    else:
+        assert expected == (None if images.labels is None else images.labels.tolist())
+
+
+def test_stated_splits_and_groups(layout, root):
+    rows = "f,k,fold,who\nimg/a.jpg,x,0,ann\nimg/b.jpg,x,1,bo\nimg/c.jpg,y,2.0,bo"
+    splits = layout(rows, columns=dict(label="k", split="fold", val=0, group="who")).splits
+    assert paths(splits["val"], root) == ["img/a.jpg"] and len(splits["train"]) == 2
+    assert len(set(splits["train"].groups) - set(splits["val"].groups)) == 1
+    for columns, message in [
+        (dict(label="whoo"), "no column 'whoo'.*Did you mean 'who'"),
+        (dict(lable="k"), "no key 'lable'"),
+        ("k", "must look like"),
+    ]:
+        with pytest.raises(SelfsupError, match=message):
+            layout(rows, columns=columns)
+
+
+def test_a_table_that_is_partly_filled_in_is_a_labelled_set(layout, root):
+    rows = f'"path","label"\n"{root}/img/a.jpg",""\n"img/b.jpg","x"\n"img/c.jpg","y"\n'
+    found = layout(rows)
+    assert class_names(found.splits["all"]) == ["x", "y"] and "1 of 3" in found.notes[0]
+    assert paths(found.splits["unlabelled"], root) == ["img/a.jpg"]
+    assert layout('path,label\nimg/a.jpg,""\nimg/b.jpg,\n').splits["all"].labels is None
+    held = layout("f,label,split\nimg/a.jpg,,val\nimg/b.jpg,x,val\nimg/c.jpg,x,train").splits
+    assert {name: len(part) for name, part in held.items()} == {"train": 1, "val": 1}
+
+
+def test_an_encoding_other_than_utf8_is_named_and_can_be_stated(layout):
+    content = "file,label\nimg/a.jpg,кот\n".encode("cp1251")
+    assert "as cp1252" in (note := layout(content).notes[0]) and "data.encoding" in note
+    found = layout(content, encoding="cp1251")
+    assert found.classes == ("кот",) and "as cp1251" in found.notes[0]
+    assert layout("file,label\nimg/a.jpg,кот\n", encoding="cp1251").notes == []
+    for text, encoding in (("img/a.jpg 、".encode("shift_jis"), None), (content, "klingon")):
+        with pytest.raises(SelfsupError, match=r"data\.encoding"):
+            layout(text, encoding=encoding)
+
+
+@pytest.mark.parametrize("on_disk", ["cafe\u0301.png", "caf\udce9.png"])
+def test_names_as_other_systems_spell_them(tmp_path, on_disk):
+    write_images(tmp_path, [on_disk])
+    (tmp_path / "list.txt").write_bytes("café.png 1".encode("cp1252"))
+    assert read_list(str(tmp_path / "list.txt")).splits["all"].load(0).shape == (16, 24, 3)
+
+
+def test_many_tags_take_memory_only_where_they_are_given(tmp_path, monkeypatch):
+    write_images(tmp_path, ["0.png"])
+    rows = [f"{n}.png,t{n % 700} t{n * 7 % 300}" for n in range(3000)]
+    (tmp_path / "tags.csv").write_text("\n".join(["file,tags", *rows]))
+    dense = open_splits(DataSettings(source=tmp_path / "tags.csv"))
+    monkeypatch.setattr(tag_sets, "_MOST_FLAGS", 1000)
+    monkeypatch.setattr(tag_sets.TagSets, "__array__", None)
+    sparse = open_splits(DataSettings(source=tmp_path / "tags.csv", max_pixels=10**6))
+    assert sparse.bank.labels.rows.nnz <= 2 * len(sparse.bank)
+    for ours, theirs in ((sparse.bank, dense.bank), (sparse.queries, dense.queries)):
+        assert paths(ours) == paths(theirs)
+        assert (ours.labels[np.arange(len(ours))] == theirs.labels).all()
 
 
 @pytest.mark.parametrize(
@@ -242,9 +334,8 @@ def test_trains_are_a_class_and_an_unused_column_is_named(layout):
     [
         ("id,label", "{id},{label}"),
         ("", "{id} {label}"),
-        ("", "{label},{id}"),
         ("id,image_id,label", "{row},{id},{label}"),
-        (",scan,diagnosis", "{row},{id},{label}"),
+        (",scan,label", "{row},{id},{label}"),
         ("id,scan,label", None),
     ],
 )
@@ -331,5 +422,6 @@ def test_any_text_is_read_or_explained(layout, texts):
 
 
 def test_reading_a_list_loads_no_torch():
-    code = "import sys, selfsup.data.lists, selfsup.data.resize; sys.exit('torch' in sys.modules)"
+    code = "import sys, selfsup.data.lists.read, selfsup.data.pixels.resize\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
-from selfsup.data import sources
 from selfsup.data.images import ArraySet
 from selfsup.data.settings import DataSettings
+from selfsup.data.sources import recognise
 from selfsup.data.splits import open_images, open_splits, resolve_settings
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_folders, class_names, paths, write_images
@@ -187,7 +187,7 @@ def test_open_images_takes_files_too(tmp_path):
 
 def test_a_source_is_read_once_until_it_changes(tmp_path, monkeypatch):
     write_images(tmp_path, class_folders({"a": 1, "b": 1}))
-    monkeypatch.setattr(sources, "_CLOCK_TICK", -1.0)
+    monkeypatch.setattr(recognise, "_CLOCK_TICK", -1.0)
     first = open_images(tmp_path)
     assert open_images(tmp_path) is first
     write_images(tmp_path, ["b/deep/new.png"])
@@ -216,7 +216,6 @@ def test_mistakes_are_explained(tmp_path):
         tmp_path / "empty": "has no images",
         tmp_path / "held": "no train split",
         tmp_path / "set.zip": "Unpack it",
-        "s3://bucket/set": "is a URL",
     }.items():
         with pytest.raises(SelfsupError, match=message):
             splits_of(source)

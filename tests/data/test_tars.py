@@ -5,11 +5,15 @@ import tarfile
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from selfsup.data import tars
-from selfsup.data.cache import cached
+from selfsup.api.check import check
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import open_images, open_splits
+from selfsup.data.store import tars
+from selfsup.data.store.cache import cached
+from selfsup.data.training import load_training_images
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_names, encoded, paths, picture, write_tar
 
@@ -113,3 +117,41 @@ def test_missing_shards_and_labels_are_named(shards):
     write_tar(shards / "in-train-03.tar", samples([50], labelled=False))
     with pytest.raises(SelfsupError, match=r"050\.png has no label"):
         open_images(shards)
+
+
+def test_a_shard_that_is_replaced_in_mid_run_is_named(tmp_path):
+    images = open_images(path := write_tar(tmp_path / "a.tar", samples(range(4))))
+    images.load(0)
+    write_tar(tmp_path / "b.tar", samples(range(4, 8))).replace(path)
+    with pytest.raises(SelfsupError, match=r"a\.tar was changed or replaced") as caught:
+        load_training_images(images, [1])
+    assert type(caught.value) is SelfsupError
+
+
+@pytest.mark.parametrize("stems", [["cat.1", "cat.2", "cat"], ["a.v1.0", "a.v1.1", "a.rf.7f"]])
+def test_names_with_dots_keep_their_own_labels(tmp_path, stems):
+    members = {}
+    for n, stem in enumerate(stems):
+        members |= {f"{stem}.png": encoded(picture(n)), f"{stem}.cls": b"%d" % n}
+    images = open_images(write_tar(tmp_path / "a.tar", members))
+    assert paths(images, tmp_path / "a.tar") == [f"{stem}.png" for stem in stems]
+    assert class_names(images) == ["0", "1", "2"]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", "x/", ".git/"]),
+            st.sampled_from(["a", "a.1", "a.mask", "a.left", "b", "b.png", "caf\udce9"]),
+            st.sampled_from([".png", ".JPG", ".txt", ".json", ".psd", ""]),
+        ).map("".join),
+        max_size=8,
+    )
+)
+def test_check_accounts_for_every_member(tmp_path, names):
+    members = dict.fromkeys(["first.png", *names], encoded(picture(0, 4, 4)))
+    report = check(path := write_tar(tmp_path / "a.tar", members))
+    left = [name for names in report["files"]["unused"].values() for name in names]
+    assert sorted(paths(open_images(path)) + left) == sorted(f"{path}/{name}" for name in members)
+    dropped = [name for name in left if name.endswith((".png", ".JPG")) and ".git" not in name]
+    assert not dropped or any(f"Left out {len(dropped)} " in note for note in report["notes"])

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from selfsup.data.cache import cached
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import open_images
+from selfsup.data.store.cache import cached
 from selfsup.data.training import load_training_images
 from selfsup.errors import SelfsupError
 from tests.data.pictures import picture, write_images

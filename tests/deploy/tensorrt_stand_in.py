@@ -13,7 +13,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from selfsup.deploy import libraries, runtime_torch
+from selfsup.deploy import libraries
+from selfsup.deploy.runtimes import eager
 from selfsup.deploy.signature import read_signature
 
 
@@ -100,7 +101,7 @@ def install(monkeypatch):
     builder.build_serialized_network = lambda network, config: json.dumps(plan).encode()
     trt.__spec__ = mock.Mock()
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(runtime_torch, "cuda_device", lambda index: torch.device("cpu"))
+    monkeypatch.setattr(eager, "cuda_device", lambda index: torch.device("cpu"))
     gpu = SimpleNamespace(name="stand-in", major=0, minor=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     for name in ("Stream", "stream"):

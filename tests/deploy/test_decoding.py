@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import batched_nms, box_convert
 
-from selfsup.deploy import box_ops, decoding
-from selfsup.deploy.description import Description
-from selfsup.deploy.pipelines import build_pipeline
-from selfsup.deploy.signature import Port, Signature
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.tasks.base import build_pipeline
+from selfsup.tasks.description import Description
+from selfsup.tasks.detection import box_ops, decoding
+from selfsup.tasks.ports import Port, Signature
 
 seeds = st.integers(0, 10_000)
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from selfsup.deploy.rounding import round_balanced
+from selfsup.deploy.onnx.rounding import round_balanced
 
 SHAPES = array_shapes(min_dims=2, max_dims=4, max_side=5)
 

@@ -9,10 +9,12 @@ from onnx import TensorProto, helper
 
 from selfsup.deploy import libraries
 from selfsup.deploy.onnx_model import OnnxModel
-from selfsup.deploy.runtime import RuntimeOptions, open_runtime
-from selfsup.deploy.runtime_onnxruntime import read_profile
+from selfsup.deploy.runtimes.backends import open_runtime
+from selfsup.deploy.runtimes.base import RuntimeOptions
+from selfsup.deploy.runtimes.onnxruntime import read_profile
 from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
+from selfsup.tasks.detection.predictor import LoadedPredictor
 from tests.deploy import models
 
 RUNTIMES = ("onnxruntime", "openvino")
@@ -72,7 +74,7 @@ def test_a_json_written_by_hand_overrides_what_is_assumed(tmp_path):
     path = models.detr(tmp_path / "m.onnx", ("pred_boxes", "logits"), [[0.5] * 4], [[-1, 1, 2]])
     text = '{"detr": "sigmoid", "classes": ["a", "b"], "category_ids": [4, 9]}'
     (tmp_path / "m.onnx.json").write_text(text)
-    predictor = OnnxModel(path).predictor()
+    predictor = LoadedPredictor(OnnxModel(path))
     (found,) = predictor([RED])
     assert (predictor.category_ids, found.labels.tolist()) == ((4, 9), [1, 0])
     assert found.boxes[0].tolist() == [7.5, 5, 22.5, 15]
@@ -130,14 +132,18 @@ class Guard:
             sys.exit(name)
 
 sys.meta_path.insert(0, Guard())
-from selfsup.api.bench_process import Job, Measurement, RuntimeOptions
+from selfsup.deploy.bench.process import Job, Measurement, RuntimeOptions
 from selfsup.deploy.samples import sample_pictures
 from selfsup.deploy.signature import read_signature
+from selfsup.tasks.detection import pipelines
+from selfsup.tasks.features import pipeline
+from selfsup.tasks.pipeline import Pipeline
 
 path = Path({str(segmenter)!r})
 for backend in {RUNTIMES}:
     measurement = Measurement()
-    measurement.open(Job(backend, str(path), RuntimeOptions(threads=1), read_signature(path)))
+    options, signature = RuntimeOptions(threads=1), read_signature(path)
+    measurement.open(Job(backend, str(path), options, signature, pipeline=Pipeline))
     measurement.run(sample_pictures(1, (8, 8), 0), 1, True)
     print(measurement.figures()["precision"])
 """

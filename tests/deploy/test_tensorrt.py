@@ -9,16 +9,17 @@ import pytest
 from onnx import TensorProto, helper
 
 from selfsup.api.bench import bench
-from selfsup.api.export_onnx import export_onnx
-from selfsup.deploy import runtime_tensorrt
+from selfsup.deploy.onnx.export import export_onnx
 from selfsup.deploy.onnx_model import OnnxModel
-from selfsup.deploy.runtime import RuntimeOptions, open_runtime
-from selfsup.deploy.runtime_tensorrt import layer_precisions
+from selfsup.deploy.runtimes import tensorrt as runtime_tensorrt
+from selfsup.deploy.runtimes.backends import open_runtime
+from selfsup.deploy.runtimes.base import RuntimeOptions
+from selfsup.deploy.runtimes.tensorrt import layer_precisions
+from selfsup.deploy.runtimes.tensorrt_engine import build_engine, cache_path
 from selfsup.deploy.samples import sample_pictures
-from selfsup.deploy.self_check import count_matches
 from selfsup.deploy.signature import read_signature
-from selfsup.deploy.tensorrt_engine import build_engine, cache_path
 from selfsup.errors import SelfsupError
+from selfsup.tasks.detection.agreement import count_matches
 from tests.deploy import models, tensorrt_stand_in
 
 RANGE = ((1, 3, 16, 16), (2, 3, 16, 16), (4, 3, 16, 16))

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from selfsup.deploy import timing
-from selfsup.deploy.meters import MB, GpuMeter, physical_gpu
+from selfsup.deploy.bench import timing
+from selfsup.deploy.bench.meters import MB, GpuMeter, physical_gpu
 from selfsup.errors import SelfsupError
 
 

@@ -7,10 +7,10 @@ import torchvision
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 from selfsup.api.config import check, load_config
-from selfsup.api.recipes import recipes
-from selfsup.detection.predictor import TorchPredictor
 from selfsup.errors import SelfsupError
 from selfsup.registry import MODELS
+from selfsup.storage.recipes import recipes
+from selfsup.tasks.detection.predictor import TorchPredictor
 from tests.detection_sets import TINY_BACKBONE
 
 SMALL_RCNN = dict(hidden=16, proposals=(20, 10), sampled=8, score_threshold=0.0)

@@ -8,8 +8,8 @@ from torchvision.ops import box_iou
 
 from selfsup.data.detection import Detections, masks
 from selfsup.data.detection.geometry import overlaps
-from selfsup.detection.slicing import SlicedPredictor, Slicing
 from selfsup.errors import SelfsupError
+from selfsup.tasks.detection.slicing import SlicedPredictor, Slicing
 
 
 class Blobs:

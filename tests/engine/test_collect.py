@@ -8,12 +8,12 @@ import torch
 from selfsup import Model, SelfsupError
 from selfsup.data.batches import BatchSet
 from selfsup.data.settings import DataSettings
-from selfsup.engine import distributed
-from selfsup.engine.validation.collect import collect, join, own_rows
-from selfsup.engine.validation.features import FeatureTask
 from selfsup.engine.validation.isolation import borrowed
 from selfsup.evaluation.build import build_evaluators
+from selfsup.ops import ranks
 from selfsup.ops.distributed import rank
+from selfsup.tasks.collect import collect, join, own_rows
+from selfsup.tasks.features.validation import FeaturePass
 from tests.processes import on_processes
 from tests.tiny import BACKBONE, write_splits
 
@@ -36,7 +36,7 @@ def gather_and_score(folder):
     model = Model(backbone=BACKBONE, preprocessing={"image_size": 16, "crop_ratio": 1})
     own_mean = model.backbone.layers[0].bn.running_mean.fill_(rank())
     evaluators = ["KNN", "LinearProbe", "RankMe", "Alignment"]
-    task = FeatureTask(build_evaluators(evaluators), DataSettings(source=folder), batch_size=2)
+    task = FeaturePass(build_evaluators(evaluators), DataSettings(source=folder), batch_size=2)
     with borrowed(model):
         scores = task.run(model)
     assert own_mean.eq(rank()).all() and model.training
@@ -57,16 +57,16 @@ def test_five_images_come_back_once_in_order_with_one_process_score(tmp_path, wo
 
 def wait_fail_and_stall():
     outcomes = []
-    with distributed.process_group(CPU, timeout=2):
-        outcomes.append(distributed.from_first(lambda: time.sleep(4.5) or "slow, but alive"))
+    with ranks.process_group(CPU, timeout=2):
+        outcomes.append(ranks.from_first(lambda: time.sleep(4.5) or "slow, but alive"))
         try:
-            with distributed.together():
+            with ranks.together():
                 if rank() == 1:
                     raise SelfsupError("the second has a problem")
         except SelfsupError as error:
             outcomes.append(str(error))
         try:
-            with distributed.together(watch=True):
+            with ranks.together(watch=True):
                 time.sleep(3.5 * rank())
         except SelfsupError as error:
             outcomes.append(str(error))

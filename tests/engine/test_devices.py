@@ -8,7 +8,7 @@ from mmengine.logging import MMLogger
 
 from selfsup import SelfsupError
 from selfsup.data import loading
-from selfsup.engine.device import pick_device, training_device
+from selfsup.ops.device import pick_device, training_device
 from tests.tiny import train_tiny
 
 

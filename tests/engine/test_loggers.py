@@ -1,17 +1,22 @@
 """Each logger is read back with its own library, from local files only."""
 
+import http.server
 import io
 import json
 import struct
+import threading
 from collections import defaultdict
 
 import numpy as np
 import pytest
+from mmengine.hooks import Hook
 from PIL import Image
 
 import selfsup
+from selfsup.engine import loggers
 from selfsup.engine.loggers import TensorBoard, build_backends
 from selfsup.errors import SelfsupError
+from tests.tiny import train_tiny
 
 RED = np.full((6, 8, 3), (255, 0, 0), np.uint8)
 
@@ -140,6 +145,34 @@ def test_a_failing_logger_does_not_end_the_run(tmp_path, monkeypatch, capsys):
         backend.add_scalar("loss", 1, step)
     backend.close()
     assert capsys.readouterr().out.count("Training goes on") == 1
+
+
+def test_training_never_waits_for_a_server(splits, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("mlflow")
+    released, asked = threading.Event(), threading.Event()
+
+    class Away(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.set()
+            released.wait(200)
+            self.send_error(503)
+
+        do_POST = do_GET
+
+    class UntilAsked(Hook):
+        def after_train(self, runner):
+            assert asked.wait(100)
+
+    monkeypatch.setattr(loggers, "_CLOSING_TIME", 0.1)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Away) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        run = train_tiny(splits, tmp_path, loggers=["mlflow"], hooks=[UntilAsked()])
+        said = capsys.readouterr().out
+        released.set()
+        server.shutdown()
+    assert run.history[-1]["iter"] == 12 and "mlflow does not answer" in said
 
 
 def test_mistakes_are_explained(tmp_path, monkeypatch):

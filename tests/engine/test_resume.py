@@ -170,6 +170,24 @@ def test_an_incompatible_config_names_its_keys(splits, tmp_path):
     assert (tmp_path / "config.py").read_text() == before
 
 
+def test_how_the_data_is_read_is_inherited_and_fixed(splits, tmp_path):
+    train_tiny(splits, tmp_path, epochs=1, options={"data.encoding": "cp1251", "data.tile": 500})
+    with pytest.raises(SelfsupError, match=r"data\.encoding: 'cp1251' in the checkpoint"):
+        train_tiny(splits, tmp_path, options={"data.encoding": "cp1252"}, resume=True)
+    run = train_tiny(splits, tmp_path, resume=True)
+    data = last_checkpoint(run)["config"]["data"]
+    assert (data["encoding"], data["tile"]) == ("cp1251", 500)
+
+
+def test_a_run_of_min_iters_goes_on_counting_with_another_batch(splits, tmp_path, capsys):
+    def options(total, **more):
+        return {"train_cfg.min_iters": 8, "train_dataloader.total_batch": total, **more}
+
+    train_tiny(splits, tmp_path, epochs=1, options=options(16, **{"train_cfg.stop_at_iter": 4}))
+    train_tiny(splits, tmp_path, epochs=1, options=options(8), resume=True)
+    assert "at iteration 4 of 8" in capsys.readouterr().out
+
+
 def test_a_moved_run_and_moved_data_resume(splits, tmp_path):
     whole = train_tiny(splits, tmp_path / "whole")
     shutil.copytree(splits, tmp_path / "data")
@@ -251,6 +269,7 @@ def on_two(splits, root):
         run("parts", epochs=3, hooks=[signalled])
     run("parts", epochs=3, resume=True, workers=1)
     run("handed_over", epochs=3, options={"train_cfg.stop_at_iter": 4})
+    run("by_iters", iters=20, options={"train_cfg.stop_at_iter": 10})
     with pytest.raises(SelfsupError, match=r"not finite.* at iteration 5, in epoch 2"):
         run("nan", epochs=3, hooks=[At(5, poison, only_rank=1)])
     return whole.scores
@@ -268,3 +287,7 @@ def test_two_processes(splits, tmp_path, capsys):
     said = capsys.readouterr().out
     assert "Processes change from 2 to 1, the total batch from 16 to 8" in said
     assert "at iteration 8 of 18" in said and alone.history[-1]["epoch"] == 3
+    counted = train_tiny(splits, tmp_path / "by_iters0", "mocov2", iters=20, resume=True)
+    steps = [row["iter"] for row in counted.history]
+    assert "at iteration 10 of 20" in capsys.readouterr().out
+    assert steps == sorted(steps) and steps[-1] == 20

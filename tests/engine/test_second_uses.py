@@ -9,12 +9,12 @@ import torch
 import selfsup
 from selfsup import SelfsupError, ValidateHook
 from selfsup.api.pack import pack
-from selfsup.api.scored_split import ScoredSplit
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import supervised_splits
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.report.content import RunContent
 from selfsup.storage.run_folder import load_last, read_summary
+from selfsup.tasks.scored_split import ScoredSplit
 from tests.tiny import assert_same_state, last_checkpoint, train_tiny, write_classes
 
 LINEAR = dict(recipe="linear", weights="random:convnet", epochs=1)
@@ -137,7 +137,7 @@ def test_mistakes_that_would_pass_silently_or_as_a_traceback(splits, tmp_path):
         ),
         "single image": lambda: train_tiny(splits, tmp_path / "a", batch_size=1, **LINEAR),
         "not as a ConvNet": lambda: selfsup.export(backbone, tmp_path / "b.pth"),
-        "a path, a name or a Run": lambda: train_tiny(splits, tmp_path / "b", weights=backbone),
+        "the path or the name": lambda: train_tiny(splits, tmp_path / "b", weights=backbone),
         "one colour image": lambda: selfsup.embed(backbone, torch.zeros(3, 32, 32)),
         "FewShot": lambda: selfsup.probe(
             backbone, splits, cfg_options={"data.label_fraction": 0.1}

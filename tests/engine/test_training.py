@@ -9,13 +9,13 @@ from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper
 
 from selfsup import SelfsupError
-from selfsup.api.models import load_model
 from selfsup.data.batches import BatchSet
 from selfsup.data.loading import TrainLoader
 from selfsup.engine.logs import Hub
 from selfsup.engine.optimization import build_optimizer, rate_factor
 from selfsup.engine.schedules import advance, build_schedules
 from selfsup.ops.distributed import world_size
+from selfsup.weights.whole_model import load_model
 from tests.processes import on_processes
 from tests.tiny import assert_same_state, last_checkpoint, train_tiny
 
@@ -246,7 +246,14 @@ def test_a_pretrained_backbone_learns_more_slowly(splits, tmp_path):
 
     fresh, continued = Rates(), Rates()
     run = train_tiny(splits, tmp_path / "fresh", iters=1, hooks=[fresh])
-    train_tiny(splits, tmp_path / "continued", iters=1, hooks=[continued], weights=run)
+    train_tiny(
+        splits,
+        tmp_path / "continued",
+        iters=1,
+        hooks=[continued],
+        weights=run,
+        options={"adapt": False},
+    )
     assert (fresh.ratio, continued.ratio) == pytest.approx((1, 0.1))
 
 

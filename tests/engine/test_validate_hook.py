@@ -97,6 +97,20 @@ def test_best_checkpoint_follows_the_rule_and_never_nan(splits, tmp_path, rule, 
     assert run.history[-1]["val/score"] is None
 
 
+@pytest.mark.parametrize(
+    ("key", "monitor", "epoch"),
+    [("rankme", None, 2), ("rankme", "rankme", 1), ("teacher_agreement", None, 1)],
+)
+def test_when_adapting_rankme_picks_no_checkpoint_unless_asked(
+    splits, tmp_path, key, monitor, epoch
+):
+    start, values = selfsup.export("random:convnet", tmp_path / "w.pth"), iter([5, 9, 3, 1])
+    hook = dict(evaluators=[lambda _: {key: next(values)}], monitor=monitor)
+    options = dict(weights=start, epochs=3, image_size=16, batch_size=24, amp=False)
+    train_tiny(splits, tmp_path / "run", options=with_hooks(hook), **options)
+    assert torch.load(tmp_path / "run/best.pth", weights_only=True)["meta"]["epoch"] == epoch
+
+
 def test_a_run_folder_names_a_better_best(splits, tmp_path, capsys):
     train_tiny(splits, tmp_path, options=with_hooks(dict(evaluators=[scripted(1, 7, 3)])))
     capsys.readouterr()

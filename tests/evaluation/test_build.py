@@ -10,19 +10,23 @@ import pytest
 import torch
 
 from selfsup.errors import SelfsupError
-from selfsup.evaluation.base import Features
+from selfsup.evaluation.base import Features, Teacher
 from selfsup.evaluation.build import build_evaluators, default_evaluators
 from selfsup.registry import EVALUATORS
 from tests.blobs import blobs
 
 SPECS = [name for name in EVALUATORS.names() if EVALUATORS.lookup(name).task == "features"]
+SPECS[SPECS.index("TeacherAgreement")] = dict(type="TeacherAgreement", teacher="given")
 SPECS += [dict(type="KNN", shots=2), dict(type="KNN", k=3, approximate=True)]
 every_evaluator = pytest.mark.parametrize("spec", SPECS, ids=str)
 
 
 def sample(**options):
     data = blobs(**{"bank": 60, "queries": 30, "classes": 5, **options})
-    return replace(data, views=(data.queries, data.queries + 1))
+    many = torch.stack([data.queries, data.queries + 1, data.queries.flip(1)])
+    teachers = {Teacher("given"): data.queries.square()}
+    # The queries are the first of the views, so that a test which spoils them spoils both.
+    return replace(data, queries=many[0], views=tuple(many[:2]), many_views=many, teachers=teachers)
 
 
 def random_state():
@@ -56,6 +60,7 @@ def test_degenerate_sets_are_scored(spec, case):
     data = sample(**{"one class": dict(classes=1), "tiny": dict(bank=4, queries=3)}.get(case, {}))
     if case == "constant":
         data = replace(data, bank=torch.ones(60, 16), queries=torch.ones(30, 16))
+        data.many_views.fill_(1)
     scores = build_evaluators(spec)[0](data)
     assert scores and all(map(math.isfinite, scores.values()))
 

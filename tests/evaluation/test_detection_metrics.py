@@ -9,9 +9,12 @@ from scipy import stats
 
 from selfsup.api.evaluate import score
 from selfsup.cli.main import main
+from selfsup.data.detection.results import read_results
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.significance import difference_margin, verdict
 from selfsup.registry import EVALUATORS
+from selfsup.tasks.detection.scores import score_detections
+from selfsup.tasks.scored_split import ScoredSplit
 from tests.detection_sets import coco_content, scenes, voc_xml, write
 
 NAMES = [
@@ -105,6 +108,30 @@ def test_all_twelve_numbers_equal_pycocotools(seed, tmp_path):
         np.testing.assert_allclose([ours[f"{kind}_{n}"] for n in NAMES], theirs.stats, atol=1e-12)
         own = theirs.eval["precision"][:, :, 1, 0, -1].mean()
         assert ours.per_class[kind]["c3"].scores["AP"] == pytest.approx(own)
+
+
+def test_an_images_effect_on_map_is_near_what_leaving_it_out_does(tmp_path):
+    content, predictions = random_case(0)
+    for seed in range(1, 4):
+        more, found = random_case(seed)
+        for row in (*more["annotations"], *found):
+            row["image_id"] += 1000 * seed
+        content["images"] += [{**row, "id": row["id"] + 1000 * seed} for row in more["images"]]
+        content["annotations"] += [{**r, "id": r["id"] + 1000 * seed} for r in more["annotations"]]
+        predictions += found
+    predictions = [{k: v for k, v in row.items() if k != "segmentation"} for row in predictions]
+    truth = ScoredSplit(write(tmp_path / "truth.json", json.dumps(content)), None).boxes()
+    found = read_results(write(tmp_path / "found.json", json.dumps(predictions)), truth)
+    whole, every = score_detections(truth, found, ["coco", "voc"]), range(len(truth))
+    kept = ([n for n in every if n != gone] for gone in every)
+    parts = [
+        score_detections(truth.subset(k), [found[n] for n in k], ["coco", "voc"]) for k in kept
+    ]
+    for key in ("bbox_mAP", "bbox_mAP_50", "bbox_mAP_75", "voc_mAP"):
+        expected, ours = whole[key] - np.array([p[key] for p in parts]), whole.outcomes[key].effects
+        assert np.corrcoef(ours, expected)[0, 1] > 0.9
+        assert ours.std() == pytest.approx(expected.std(), rel=0.25)
+        assert 0 < whole[f"{key}_low"] < whole[key] < whole[f"{key}_high"] < 1
 
 
 def perfect(truth):
@@ -223,7 +250,7 @@ def test_score_command_with_a_registered_metric(tmp_path, capsys):
     finally:
         del EVALUATORS.module_dict["found_per_image"]
     expected = {"voc_mAP": 1, "voc_mAP_11point": 1, "found_per_image": 2}
-    assert json.loads((tmp_path / "s.json").read_text()) == expected
+    assert json.loads((tmp_path / "s.json").read_text()).items() > expected.items()
     assert ["red", "3", "1.000", "1.000"] in map(str.split, capsys.readouterr().out.splitlines())
     assert (tmp_path / "precision_recall_voc.png").read_bytes().startswith(b"\x89PNG")
 

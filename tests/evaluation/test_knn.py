@@ -120,10 +120,10 @@ def test_nan_in_one_shard_reaches_the_score():
 
 
 def test_shots_keep_that_many_of_each_class():
-    # Every image is equally near, so the class with more of them in the bank wins.
-    labels = torch.tensor([1] * 9 + [0] * 2)
+    # Every image is equally near, so the class with more of them in the bank wins, and a tie loses.
+    labels = torch.tensor([0] * 9 + [1] * 2)
     data = Features(torch.ones(1, 2), torch.tensor([0]), torch.ones(11, 2), labels)
-    assert [KNN(shots=shots)(data)["knn_top1"] for shots in (2, 3)] == [100, 0]
+    assert [KNN(shots=shots)(data)["knn_top1"] for shots in (2, 3)] == [0, 100]
 
 
 def test_per_class_agrees_with_scikit_learn():

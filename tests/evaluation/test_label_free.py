@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,10 +10,11 @@ from scipy.stats import entropy
 from sklearn.datasets import load_digits
 from sklearn.preprocessing import normalize
 
-from selfsup.backbones.build import build_backbone
+import selfsup
 from selfsup.evaluation.base import Features
 from selfsup.evaluation.collapse import collapse_warning
-from selfsup.evaluation.label_free import Alignment, RankMe, Spread, Uniformity
+from selfsup.evaluation.label_free import Alignment, LiDAR, RankMe, Spread, Uniformity, ViewMatch
+from selfsup.models.build import build_backbone
 
 
 def default_scores(features):
@@ -68,3 +71,42 @@ def test_an_untrained_net_has_not_collapsed(name):
 def test_one_image_is_not_a_collapse():
     scores = default_scores(torch.ones(1, 8))
     assert np.isnan(list(scores.values())).all() and collapse_warning(scores) is None
+
+
+def test_lidar_is_the_papers_formula():
+    rng = np.random.default_rng(0)
+    views = rng.normal(size=(1, 30, 12)) * np.arange(12) + rng.normal(size=(8, 30, 12))
+    within = np.mean([np.cov(views[:, n].T) for n in range(30)], 0)
+    whiten = scipy.linalg.fractional_matrix_power(within, -0.5)
+    values = np.linalg.eigvalsh(whiten @ np.cov(views.mean(0).T) @ whiten)
+
+    def lidar(views):
+        return LiDAR(delta=1e-9)(Features(views[0], many_views=views))["lidar"]
+
+    expected = np.exp(scipy.stats.entropy(values))
+    assert lidar(torch.tensor(views)) == pytest.approx(expected, rel=1e-4)
+    assert lidar(torch.tensor(views) * 1e-8) == pytest.approx(expected, rel=1e-4)
+    assert lidar(torch.ones(8, 30, 12)) == 0
+
+
+def test_views_and_teachers_reach_their_evaluators(splits):
+    def shapes(data):
+        same = (data.many_views[:, None] == data.many_views).all(3).all(2).sum()
+        return {"views": len(data.many_views), "images": data.many_views.shape[1], "same": same}
+
+    def scores(weights):
+        teacher = dict(type="TeacherAgreement", teacher="random:convnet", image_size=16, k=3)
+        chosen = ["LiDAR", "ViewMatch", teacher, shapes]
+        options = dict(workers=0, cfg_options={"data.crop_ratio": 1.0})
+        return selfsup.probe(weights, splits, evaluators=chosen, **options)
+
+    own, other = scores("random:convnet"), scores("random:resnet18")
+    assert (own["views"], own["images"], own["same"]) == (8, 12, 8)
+    assert own["teacher_agreement"] == 100 > other["teacher_agreement"]
+    assert 1 < own["lidar"] <= 11 and 0 < own["view_match"] < 100
+
+
+def test_view_match_counts_ties_as_misses():
+    views = torch.eye(4).repeat(8, 1, 1)
+    views[:, 3] = views[:, 2]
+    assert ViewMatch()(Features(views[0], many_views=views)) == {"view_match": 50}

@@ -74,3 +74,12 @@ def test_one_image_a_class_and_dead_dimensions():
     data = replace(blobs(), bank=bank, bank_labels=labels, queries=bank + 0.1, query_labels=labels)
     with torch.inference_mode():
         assert LinearProbe()(data)["linear_top1"] == 100
+
+
+def test_shrinking_tames_a_unit_that_rarely_fires():
+    bank = torch.tensor([[3.0, 0.0, 1.0], [-3.0, 0.0, 1.0]]).repeat(15, 1)
+    bank[0, 1] = 1e-3
+    variances = bank.var(0, correction=0)
+    expected = ((variances + variances.mean()) / 2).rsqrt() * torch.tensor([1, 1, 0])
+    torch.testing.assert_close(Standardiser(bank, "cpu", 30).scale, expected)
+    assert Standardiser(bank, "cpu").scale[1] > 1000

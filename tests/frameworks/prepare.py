@@ -9,11 +9,11 @@ import torch
 from PIL import Image, ImageDraw
 
 from selfsup.api.export import export
-from selfsup.backbones.load import load_backbone
-from selfsup.backbones.model import Model
 from selfsup.console import logger
+from selfsup.models.model import Model
 from selfsup.storage.export import save_native
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.weights.load import load_backbone
 
 SIDE = 96
 VOC_OBJECT = (

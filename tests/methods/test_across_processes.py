@@ -6,7 +6,7 @@ from torch import nn
 
 from selfsup.ops.distributed import own_rows, rank, world_size
 from selfsup.ops.sync_norm import SyncBatchNorm, convert_sync_batchnorm
-from tests.methods.tiny import METHODS, build, views
+from tests.methods.tiny import METHODS, build, step, views
 from tests.processes import on_processes
 
 # MAE draws its masks on each process, and its loss is a plain mean over samples.
@@ -19,14 +19,14 @@ def two_steps(name):
     wrapped = model if name in ("MoCoV2", "DenseCL") else convert_sync_batchnorm(model)
     if world_size() > 1:
         wrapped = nn.parallel.DistributedDataParallel(wrapped)
-    for step in range(2):
-        torch.manual_seed(step + 100 * rank())
-        model.progress = step / 2
+    for turn in range(2):
+        torch.manual_seed(turn + 100 * rank())
+        model.progress = turn / 2
         model.zero_grad()
-        batch = [view[own_rows(8 // world_size())] for view in views(name, seed=step)]
-        loss = wrapped(batch, mode="loss")["loss"]
+        batch = [view[own_rows(8 // world_size())] for view in views(name, seed=turn)]
+        loss = step(wrapped, batch, first=4 * rank())["loss"]
         loss.backward()
-    kept = {key: b for key, b in model.named_buffers() if "queue" in key or key == "center"}
+    kept = {key: b for key, b in model.named_buffers() if "queue" in key or "center" in key}
     found = {key: p.grad for key, p in model.named_parameters() if p.requires_grad}
     return loss.detach(), found, kept
 

@@ -7,17 +7,16 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from selfsup.backbones import load
-from selfsup.backbones.build import build_backbone
 from selfsup.errors import SelfsupError
-from selfsup.methods import MomentumMethod
+from selfsup.methods import MomentumMethod, distill
 from selfsup.methods.distill import FrozenTeacher
 from selfsup.methods.simclr import nt_xent
+from selfsup.models.build import build_backbone
 from selfsup.ops.lars import LARS
 from selfsup.ops.losses import batch_contrast, queue_contrast, swapped_prediction
 from selfsup.registry import MODELS
 from selfsup.storage.preprocessing import Preprocessing
-from tests.methods.tiny import CONVNET, METHODS, VIT, build, gradients, views
+from tests.methods.tiny import CONVNET, MASKED, METHODS, VIT, build, gradients, step, views
 
 WITH_TEACHER = [name for name in METHODS if issubclass(MODELS.lookup(name), MomentumMethod)]
 
@@ -41,7 +40,7 @@ def test_a_step_never_reads_a_value_on_the_host(name):
     model = build(name).to("meta")
     optimizer = LARS(model.parameters(), lr=0.1)
     for model.progress in (0.0, 0.5):
-        loss = model([view.to("meta") for view in views(name, 4)], mode="loss")["loss"]
+        loss = step(model, [view.to("meta") for view in views(name, 4)])["loss"]
         loss.backward()
         optimizer.step()
         model.after_step()
@@ -52,7 +51,7 @@ def test_a_step_never_reads_a_value_on_the_host(name):
 def test_under_autocast_only_the_networks_run_in_half_precision(name):
     model, batch = build(name), views(name)
     with torch.autocast("cpu", torch.bfloat16), Operators() as seen:
-        found = model(batch, mode="loss")
+        found = step(model, batch)
     sensitive = ("softmax", "exp", "cos", "sum", "vector_norm", "mse_loss", "pow", "sqrt")
     half = {func.__name__ for func, dtype in seen.calls if dtype == torch.bfloat16}
     assert half and not {op for op in half if op.split(".")[0].rstrip("_").endswith(sensitive)}
@@ -82,12 +81,12 @@ def test_large_logits_under_autocast_give_the_fp32_loss(dtype):
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize("backbone", [CONVNET, VIT], ids=["convnet", "vit"])
 def test_two_images_reach_every_weight_or_the_backbone_is_refused(name, backbone):
-    if name == "MAE" and backbone is CONVNET:
-        with pytest.raises(SelfsupError, match=r"ViTs, not ConvNet.*--backbone vit_tiny"):
+    if name in MASKED and backbone is CONVNET:
+        with pytest.raises(SelfsupError, match=r"a ViT, not ConvNet.*--backbone vit_tiny"):
             build(name, backbone=backbone)
         return
     model = build(name, backbone=backbone)
-    found = gradients(model, model(views(name, 2), mode="loss")["loss"])
+    found = gradients(model, step(model, views(name, 2))["loss"])
     assert all(gradient.isfinite().all() for gradient in found.values())
     assert any(gradient.any() for key, gradient in found.items() if key.startswith("backbone."))
     assert model.backbone.state_dict().keys() == build_backbone(backbone).state_dict().keys()
@@ -140,7 +139,7 @@ def test_shuffled_keys_come_back_in_order():
 
 def test_moco_queues_the_keys_of_the_step():
     model, batch = build("MoCoV2"), views("MoCoV2")
-    model(batch, mode="loss")
+    step(model, batch)
     torch.testing.assert_close(model.queue.entries[:8], F.normalize(model.keys(batch[1])))
 
 
@@ -151,11 +150,11 @@ def test_queues_and_prototypes_follow_the_data_unless_given(images, queue, proto
     assert len(build("MoCoV2", dataset_size=images, queue_size=777).queue.entries) == 777
 
 
-@pytest.mark.parametrize("name", ["SwAV", "DINO"])
+@pytest.mark.parametrize("name", ["SwAV", "DINO", "DINOv2"])
 def test_prototypes_wait_at_the_start(name):
     model = build(name, freeze_prototypes=0.1)
     for model.progress in (0.0, 0.1):
-        found = gradients(model, model(views(name), mode="loss")["loss"])["prototypes.weight"]
+        found = gradients(model, step(model, views(name))["loss"])["prototypes.weight"]
         assert found.any() == (model.progress > 0)
 
 
@@ -202,6 +201,10 @@ def test_mae_cannot_see_the_patches_it_predicts():
         ("VICReg", dict(variance_weight=-1), "model.variance_weight"),
         ("MAE", dict(mask_ratio=0.99), "shows 0 of 16"),
         ("MAE", dict(decoder_dim=50), "multiple of 32"),
+        ("IBOT", dict(mask_ratio=0.3), r"mask_ratio must be \(low, high\)"),
+        ("DINOv2", dict(centering="sk"), "'sinkhorn' or 'mean'"),
+        ("DINO", dict(export="both"), "'student' or 'teacher'"),
+        ("IJEPA", dict(targets=6), "no context among 16"),
         ("DenseCL", dict(backbone=dict(VIT, patch_size=16)), "at least 2x2 cells"),
         ("Distill", dict(teacher=None), "needs --teacher"),
     ],
@@ -218,10 +221,8 @@ def test_a_wrong_number_of_views_is_explained(name, count):
 
 
 def test_distill_opens_its_teacher_only_to_train(monkeypatch):
-    opened = []
-    monkeypatch.setattr(
-        load, "load_backbone", lambda w: opened.append(w) or build_backbone(CONVNET)
-    )
+    opened, teacher = [], build_backbone(CONVNET)
+    monkeypatch.setattr(distill, "load_backbone", lambda w: opened.append(w) or teacher)
     model = build("Distill", teacher="hf:some/teacher")
     keys = set(model.state_dict())
     model.load_state_dict(model.state_dict())

@@ -7,15 +7,16 @@ import torch
 from mmengine.hooks import Hook
 
 from selfsup.api.export import export
-from selfsup.api.models import load_model
 from selfsup.api.train import train
-from selfsup.backbones.load import load_backbone
 from selfsup.methods import MomentumMethod
 from selfsup.ops.distributed import rank
 from selfsup.registry import MODELS
 from selfsup.storage.checkpoint import load_checkpoint
 from selfsup.storage.run_folder import resolve_checkpoint
-from tests.methods.tiny import METHODS, options, views
+from selfsup.weights.foreign import under
+from selfsup.weights.load import load_backbone
+from selfsup.weights.whole_model import load_model
+from tests.methods.tiny import MASKED, METHODS, options, views
 from tests.processes import on_processes
 
 STEPS = 6
@@ -100,6 +101,8 @@ def test_one_process_trains_validates_resumes_and_exports(name, tinted_images, t
     assert_identical(model.state_dict(), outcome["states"][-1])
     exported = load_backbone(export(outcome["run"].work_dir, tmp_path / "backbone.pth"))
     torch.testing.assert_close(exported(images), model(images))
+    prefix = "teacher." * (name in ("DINO", "IBOT", "DINOv2", "IJEPA")) + "backbone."
+    assert_identical(exported.state_dict(), under(outcome["states"][-1], prefix))
 
 
 @each_method
@@ -124,11 +127,14 @@ def pretrained(tinted_images, tmp_path_factory):
 def test_weights_survive_initialisation_and_train_under_autocast(
     name, pretrained, tinted_images, tmp_path
 ):
-    source, (*_, wanted) = pretrained["MAE" if name == "MAE" else "SimCLR"]
+    source, (*_, wanted) = pretrained["MAE" if name in MASKED else "SimCLR"]
     result, states = run(name, tinted_images, tmp_path, weights=source, amp=True, iters=2)
     copies = ["", "teacher."] if issubclass(MODELS.lookup(name), MomentumMethod) else [""]
     keys = [key for key in wanted if key.startswith("backbone.")]
     for prefix in copies:
         assert_identical([states[0][prefix + key] for key in keys], [wanted[key] for key in keys])
     assert moved(states[0], states[-1], "backbone.")
+    stem = next(key for key in keys if wanted[key].ndim == 4)  # adapting leaves it as it is
+    for prefix in copies:
+        assert_identical(states[-1][prefix + stem], wanted[stem])
     assert math.isfinite(result.history[-1]["train/loss"])

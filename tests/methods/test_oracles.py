@@ -10,17 +10,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lightly import loss as lightly
-from lightly.loss.lejepa_loss import LeJEPALoss
+from lightly.loss.lejepa_loss import SIGReg
 from lightly.loss.swav_loss import sinkhorn as lightly_sinkhorn
 from lightly.models import utils as lightly_utils
 from lightly.models.modules import NNMemoryBankModule
 from torch.nn import functional as F
 
-from selfsup.backbones.load import load_backbone
+from selfsup.methods.ibot import draw_masks
 from selfsup.methods.mae import patches
 from selfsup.methods.swav import sinkhorn
 from selfsup.ops.losses import cross_moments
-from tests.methods.tiny import METHODS, build, gradients, views
+from selfsup.weights.load import load_backbone
+from tests.methods.tiny import METHODS, build, gradients, step, views
 
 
 def student(model, x):
@@ -119,8 +120,9 @@ def dino(model, x):
 
 
 def lejepa(model, x):
+    """Both terms cover all views, as in the paper. Some releases of lightly take the small ones."""
     z = torch.stack(multi_crop(model, x))
-    return LeJEPALoss(sigreg_num_vectors=256)(global_proj=z[:2], local_proj=z[2:])
+    return 0.05 * SIGReg(num_vectors=256)(z) + 0.95 * F.mse_loss(z, z[:2].mean(0).expand_as(z))
 
 
 def densecl(model, x):
@@ -149,11 +151,74 @@ def mae(model, x):
     return lightly_utils.get_at_index((predicted - target) ** 2, order[:, 4:]).mean()
 
 
+def ibot(model, x, balanced=False):
+    """Every patch goes through the heads, as in the authors' code, and a mask picks afterwards."""
+    hidden = draw_masks(8, (4, 4), 0.5, (0.1, 0.5), "cpu").hidden
+    large, heat, count = torch.cat(x[:2]), model.teacher_temperature(), len(model.center)
+
+    def heads(parts, tokens):
+        own = "patch_" if "patch_projector" in parts else ""
+        patches = parts[own + "projector"](tokens[:, 1:].flatten(0, 1))
+        image = cosines(parts["projector"](tokens[:, 0]), parts["prototypes"])
+        return image, cosines(patches, parts[own + "prototypes"])[hidden.flatten()]
+
+    parts = dict(model.named_children())
+    tokens = model.backbone.tokens(large, mask=hidden, mask_token=model.mask_token)
+    image, patches = heads(parts, tokens)
+    small = cosines(student(model, torch.cat(x[2:])), model.prototypes)
+    targets = heads(model.teacher, model.teacher["backbone"].tokens(large))
+    of_images, of_patches = lightly.DINOLoss(count), lightly.IBOTPatchLoss(count)
+    if balanced:  # as scores whose plain softmax is that assignment
+        targets = [heat * lightly_sinkhorn(one, 3, heat).log() for one in targets]
+    else:
+        of_images.center.copy_(model.center)
+        of_patches.center.center.copy_(model.patch_center)
+    value = of_images(targets[0].chunk(2), [*image.chunk(2), *small.chunk(2)], heat)
+    value = value + of_patches(targets[1], patches, hidden.view(16, 4, 4), heat)
+    if not balanced:
+        model.center.copy_(of_images.center[0, 0])
+        model.patch_center.copy_(of_patches.center.value[0])
+    return (value, tokens) if type(model).__name__ == "DINOv2" else value
+
+
+def dinov2(model, x):
+    value, tokens = ibot(model, x, model.centering == "sinkhorn")
+    value = value + 0.1 * sum(map(lightly.KoLeoLoss(), tokens[:, 0].chunk(2)))
+    if model.gram_weight:
+        now, then = (
+            F.cosine_similarity(one[:, 1:, None], one[:, None, 1:], dim=3)
+            for one in (tokens, model.anchor.tokens(torch.cat(x[:2])))
+        )
+        value = value + 2 * (torch.linalg.matrix_norm(now - then) ** 2).mean() / 16**2
+    return value
+
+
+def ijepa(model, x):
+    """The paper's way: one image and one block at a time."""
+    net, errors = model.predictor, []
+    table = lightly_utils.get_2d_sine_cosine_positional_embedding(32, 4, num_prefix_tokens=0)
+    table = torch.as_tensor(table).float()
+    for image, context, blocks in zip(x[0][:, None], *model.draw(x[0])):
+        wanted = model.teacher["backbone"].tokens(image)[0, 1:]
+        wanted = (wanted - wanted.mean(1, True)) / (wanted.var(1, False, True) + 1e-5).sqrt()
+        known = net.embed(model.backbone.tokens(image, context[None])[0, 1:]) + table[context]
+        for block in blocks:
+            answers = net.blocks(torch.cat([known, net.mask_token[0] + table[block]])[None])
+            errors.append(F.huber_loss(net.out(net.norm(answers[0, len(known) :])), wanted[block]))
+    return sum(errors) / len(errors)
+
+
 def distill(model, x):
     torch.manual_seed(0)
     targets = load_backbone("random:convnet")(torch.cat(x)).detach()
     predicted = torch.cat([student(model, view) for view in x])[:, : targets.shape[1]]
     return F.cosine_embedding_loss(predicted, targets, torch.ones(len(targets)))
+
+
+def diet(model, x):
+    z = F.normalize(torch.cat([model.backbone(view) for view in x]))
+    wanted = 0.7 * torch.eye(40)[:8].repeat(2, 1) + 0.3 / 40
+    return -(wanted * (model.classifier(z) / 0.1).log_softmax(1)).sum(1).mean()
 
 
 CASES = [
@@ -174,7 +239,12 @@ CASES = [
     ("LeJEPA", lejepa, {}),
     ("DenseCL", densecl, dict(bn_groups=1, dense_weight=0.3)),
     ("MAE", mae, {}),
+    ("IBOT", ibot, {}),
+    ("DINOv2", dinov2, {}),
+    ("DINOv2", dinov2, dict(centering="mean", shared_head=True, gram_weight=2.0)),
+    ("IJEPA", ijepa, {}),
     ("Distill", distill, {}),
+    ("DIET", diet, {}),
 ]
 
 
@@ -189,18 +259,18 @@ def test_loss_and_gradients_match_the_oracle(name, oracle, options):
     with torch.no_grad():  # away from the start, where student and teacher are the same
         for weight in model.parameters():
             weight.add_(0.05 * torch.randn_like(weight))
-        model(views(name, seed=5), mode="loss")
+        step(model, views(name, seed=5))
     twin = copy.deepcopy(model)
     torch.manual_seed(2)
-    found = model(views(name), mode="loss")["loss"]
+    found = step(model, views(name))["loss"]
     torch.manual_seed(2)
     expected = oracle(twin, views(name))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
     wanted = gradients(twin, expected)
     largest = max(gradient.abs().max().item() for gradient in wanted.values())
     torch.testing.assert_close(gradients(model, found), wanted, atol=1e-5 * largest, rtol=1e-5)
-    if name == "DINO":
-        torch.testing.assert_close(model.center, twin.center)
+    for key in {"center", "patch_center"} & dict(model.named_buffers()).keys():
+        torch.testing.assert_close(model.get_buffer(key), twin.get_buffer(key))
 
 
 @given(rows=st.integers(1, 12), columns=st.integers(1, 12), seed=st.integers(0, 99))

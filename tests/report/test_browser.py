@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from selfsup.report.content import ClassScores, Embedding, Prediction, RunContent, Sample
+from selfsup.report.content import ClassChart, Embedding, Prediction, RunContent, Sample
 from selfsup.report.page import render
 
 HOSTILE = "\"'></title></svg><script>document.title=1</script><b id=planted>&amp; 猫" + "x" * 90
@@ -48,7 +48,7 @@ def content(name, label, lr):
         views=[samples[0].pixels],
         samples=samples,
         embeddings=[Embedding("After", rng.integers(8, size=(3, 5)), rng.random((8, 2)))],
-        class_scores=ClassScores("kNN.", 100, {f"{n}{HOSTILE}": n for n in range(60)}),
+        class_scores=ClassChart("kNN.", 100, {f"{n}{HOSTILE}": n for n in range(60)}),
         predictions=[Prediction(samples[0], np.array([[10, 2, 30, 15]]), np.ones(1), [HOSTILE])],
         notes=[HOSTILE, "not UTF-8: \udcff"],
     )
@@ -73,4 +73,4 @@ def test_wide_and_narrow(tmp_path):
         assert len(seen["lines"]) == 2 and min(seen["lines"]) > 150
         assert seen["box"] == pytest.approx([0.25, 0.75], abs=0.01)
         assert seen["alt"] == f"{HOSTILE}: {HOSTILE}"
-        assert all(text in seen["text"] for text in (HOSTILE, "Improving", "optim.lr", "0.375"))
+        assert all(text in seen["text"] for text in (HOSTILE, "Cannot tell", "optim.lr", "0.375"))

@@ -14,7 +14,8 @@ import pytest
 
 from selfsup import SelfsupError
 from selfsup.storage.metrics import read_metrics
-from tests.tiny import command, last_checkpoint, train_tiny
+from tests.processes import on_processes
+from tests.tiny import assert_same_state, command, last_checkpoint, train_tiny
 
 ROOT = Path(__file__).parents[2]
 ENDLESS = ("--epochs", 100000)
@@ -103,6 +104,54 @@ def test_a_death_leaves_no_orphans(splits, tmp_path, start, victim):
     said = job.communicate(timeout=100)[0]
     assert victim == "launcher" or ("died" in said and "Traceback" not in said), said
     assert_all_gone(members)
+
+
+HOLD = """
+import os, time
+from pathlib import Path
+from mmengine.hooks import Hook
+from selfsup import HOOKS
+
+@HOOKS.register_module()
+class Hold(Hook):
+    def before_train_iter(self, runner, **_):
+        held = Path(runner.work_dir, "held")
+        if runner.iter == 4 and os.environ["NODE"] == "doomed":
+            held.touch()
+            time.sleep(1000)
+"""
+
+
+def undisturbed(splits, folder):
+    train_tiny(splits, folder, "mocov2", {"strategy": "fsdp"}, epochs=3)
+
+
+def test_a_job_resumes_by_itself_when_a_dead_node_is_replaced(splits, tmp_path, start):
+    (tmp_path / "hold.py").write_text(HOLD)
+    folder, place = tmp_path / "run", f"127.0.0.1:{free_port()}"
+    keys = ["strategy=fsdp", 'default_hooks.hold={"type":"Hold"}', "--import", tmp_path / "hold.py"]
+    train = command(splits, folder, *keys, "--epochs", 3, "--resume", recipe="mocov2")
+
+    def node(name):
+        agent = ["--nnodes=2", "--nproc_per_node=1", "--max-restarts=3", "--local-addr=127.0.0.1"]
+        agent += ["--rdzv-backend=c10d", f"--rdzv-endpoint={place}", "--rdzv-id=job"]
+        agent += [f"--rdzv-conf=is_host={int(name == 'host')},read_timeout=300"]
+        words = ["-m", "torch.distributed.run", *agent, "-m", "selfsup", "train", *train]
+        return start(sys.executable, *words, NODE=name, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+
+    host, doomed = node("host"), node("doomed")
+    while not (folder / "held").exists():
+        assert host.poll() is None, host.stdout.read()
+        time.sleep(0.1)
+    members = doomed.children(recursive=True)
+    doomed.kill()
+    assert_all_gone(members)
+    nodes = [host, node("spare")]
+    said = "".join(each.communicate(timeout=500)[0] for each in nodes)
+    assert [each.returncode for each in nodes] == [0, 0], said
+    assert "Resuming after 1 epochs, at iteration 3 of 9" in said
+    on_processes(2, undisturbed, splits, tmp_path / "whole")
+    assert_same_state(folder, tmp_path / "whole")
 
 
 def test_the_linear_script(splits, tmp_path, start):

@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 
 from mmengine.config import Config
 
-from selfsup.api.plugins import import_plugins
-from selfsup.api.recipes import config_root, recipes
 from selfsup.data.settings import DataSettings, absolute
 from selfsup.errors import SelfsupError, suggest
+from selfsup.plugins import import_plugins
 from selfsup.registry import (
     DATASETS,
     LOOPS,
@@ -21,6 +20,7 @@ from selfsup.registry import (
     PARAM_SCHEDULERS,
     check_keys,
 )
+from selfsup.storage.recipes import config_root, recipes
 
 ConfigSource: TypeAlias = str | Path | Mapping[str, Any] | Config
 
@@ -50,11 +50,13 @@ _ELSEWHERE = {
 _OPTIM_DICTS = ("optimizer", "clip_grad", "paramwise_cfg")
 _SWITCHES = (
     *("sync_bn", "find_unused_parameters", "report", "auto_scale_lr.enable"),
+    "activation_checkpointing",
     *("randomness.deterministic", "optim_wrapper.decay_norm_and_bias"),
 )
 _LOWEST = {
     "train_dataloader.batch_size": 1,
     "train_dataloader.max_batch_size": 1,
+    "train_dataloader.total_batch": 1,
     "train_dataloader.num_workers": 0,
     "train_cfg.max_epochs": 1,
     "train_cfg.max_iters": 1,
@@ -81,7 +83,7 @@ def _merge(base: Any, changes: Any) -> Any:
     return {**merged, **{key: _merge(merged.get(key), item) for key, item in changes.items()}}
 
 
-def _read(source: ConfigSource) -> dict[str, Any]:
+def read_config(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Config):
         return _copy(source._cfg_dict)
     if isinstance(source, Mapping):
@@ -109,8 +111,10 @@ def _read(source: ConfigSource) -> dict[str, Any]:
 
 def load_config(source: ConfigSource) -> dict[str, Any]:
     """A recipe's name, a file or a dict, over the `recipe` that it names or else the defaults."""
-    values = _read(source)
+    values = read_config(source)
     base = values.pop("recipe", None)
+    if values.get("adapt") is True:  # must not replace the recipe's other keys for adapting
+        values["adapt"] = {"enable": True}
     config = _merge(load_config(base) if base else _defaults(), values)
     if isinstance(config["amp"], bool):
         config["amp"] = {**_defaults()["amp"], "enable": config["amp"]}
@@ -118,7 +122,7 @@ def load_config(source: ConfigSource) -> dict[str, Any]:
 
 
 def _defaults() -> dict[str, Any]:
-    return _read(config_root() / "_base_" / "runtime.py")
+    return read_config(config_root() / "_base_" / "runtime.py")
 
 
 def set_option(config: dict[str, Any], dotted: str, value: Any) -> None:
@@ -165,7 +169,7 @@ def _check_types(config: dict[str, Any]) -> None:
         value = (config[section] if section else config)[key]
         if value not in (True, False):
             raise SelfsupError(f"{dotted} must be True or False, not {value!r}.")
-    if (amp := config["amp"]["enable"]) not in (True, False, "auto"):
+    if (amp := config["amp"]["enable"]) not in (True, False, "auto", None):
         raise SelfsupError(f"amp.enable must be True or False, or 'auto', not {amp!r}.")
     sections = {f"optim_wrapper.{key}": config["optim_wrapper"].get(key) for key in _OPTIM_DICTS}
     sections["train_dataloader.dataset"] = config["train_dataloader"].get("dataset")
@@ -200,8 +204,8 @@ def check(config: dict[str, Any]) -> None:
             raise SelfsupError(f"{dotted} must be a whole number from {lowest} up, not {value!r}.")
     if not isinstance(config["timeout"], int | float) or config["timeout"] <= 0:
         raise SelfsupError(f"timeout must be a number of seconds, not {config['timeout']!r}.")
-    if not (config["train_cfg"].get("max_epochs") or config["train_cfg"].get("max_iters")):
-        raise SelfsupError("The run has no length. Give --epochs or --iters.")
+    if not any(config["train_cfg"].get(key) for key in ("max_epochs", "max_iters", "minutes")):
+        raise SelfsupError("The run has no length. Give --epochs, --iters or --minutes.")
     DataSettings.from_config(config["data"])
     MODELS.check(config.get("model"))
     DATASETS.check(config["train_dataloader"].get("dataset"))

@@ -8,12 +8,12 @@ from pathlib import Path
 from selfsup.api.config import load_config
 from selfsup.api.export import export
 from selfsup.api.train import train
-from selfsup.backbones.load import load_backbone
-from selfsup.backbones.model import Model
 from selfsup.data.settings import DataSettings
-from selfsup.engine.validation.features import FeatureTask
 from selfsup.evaluation.build import build_evaluators
+from selfsup.models.model import Model
 from selfsup.storage.run_folder import resolve_checkpoint
+from selfsup.tasks.features.validation import FeaturePass
+from selfsup.weights.load import load_backbone
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def demo(work_dir: str | Path | None = None, epochs: int | None = None) -> Demo:
     config = load_config("demo")
     data = DataSettings.from_config(config["data"])
     few_labels = build_evaluators(config["custom_hooks"][0]["evaluators"][:1])
-    raw = FeatureTask(few_labels, data).run(lambda images: images.flatten(1))
+    raw = FeaturePass(few_labels, data).run(lambda images: images.flatten(1))
     last = resolve_checkpoint(run.work_dir)
     backbone = load_backbone(last)
     model = Model(backbone=backbone, preprocessing=backbone.preprocessing.to_dict())
@@ -42,6 +42,6 @@ def demo(work_dir: str | Path | None = None, epochs: int | None = None) -> Demo:
         raw_pixels=raw["knn_top1"],
         untrained=run.history[0]["val/knn_top1"],
         trained=run.scores["knn_top1"],
-        probe=FeatureTask(build_evaluators(["KNN", "LinearProbe"]), data).run(model),
+        probe=FeaturePass(build_evaluators(["KNN", "LinearProbe"]), data).run(model),
         exported=export(last, run.work_dir / "backbone.pth"),
     )

@@ -1,49 +1,72 @@
-"""Any WEIGHTS as a function from uint8 images to pooled features."""
+"""Any WEIGHTS as a function from images to pooled features."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
+from dataclasses import replace
 from typing import Any
 
-from selfsup.backbones.base import Backbone
-from selfsup.backbones.fuse import for_inference
-from selfsup.backbones.load import load_backbone
-from selfsup.backbones.model import Model
-from selfsup.data.settings import DataSettings
-from selfsup.data.splits import resolve_settings
-from selfsup.engine.device import pick_device
-from selfsup.errors import SelfsupError
-from selfsup.storage.file_kinds import is_onnx
+from torch import nn
 
-Weights = str | os.PathLike[str] | Backbone
+from selfsup.backbones.base import Backbone
+from selfsup.data.formats import fitted, with_format
+from selfsup.data.settings import DataSettings
+from selfsup.data.splits import open_images, resolve_settings
+from selfsup.errors import SelfsupError
+from selfsup.models.build import with_channels
+from selfsup.models.fuse import for_inference
+from selfsup.models.model import Model
+from selfsup.models.plain import PlainBackbone, as_backbone
+from selfsup.ops.device import pick_device
+from selfsup.storage.file_kinds import is_onnx
+from selfsup.storage.pixel_format import RGB
+from selfsup.weights.load import load_backbone
+
+Weights = str | os.PathLike[str] | nn.Module
 
 
 def open_encoder(weights: Weights, data: DataSettings, device: str | None = None) -> Any:
     """A `Model` or an `OnnxModel`, whose `preprocessing` says how to prepare its images.
 
-    That is how the weights were trained, unless `data` names a size. Untrained weights have no
-    size of their own and follow the images, as training does.
+    That is how the weights were trained, unless `data` names a size, bands or a range. Untrained
+    weights and plain modules follow the images, as training does.
     """
+    if isinstance(weights, nn.Module) and not isinstance(weights, Backbone):
+        weights = as_backbone(weights, image_size=data.image_size)
     name = "" if isinstance(weights, Backbone) else os.fspath(weights)
     if is_onnx(name):
-        from selfsup.deploy.onnx_model import OnnxModel
-
-        runtime = OnnxModel(name, device=device)
-        if data.image_size not in (None, runtime.preprocessing.image_size):
-            data = resolve_settings(data)
-            runtime = OnnxModel(name, device=device, image_size=data.image_size)
-            runtime.preprocessing = runtime.preprocessing.at(None, data.crop_ratio)
-        return runtime
+        return _exported(name, data, device)
     target = pick_device(device)
     backbone = weights if isinstance(weights, Backbone) else load_backbone(name)
-    preprocessing = backbone.preprocessing
-    if name.startswith("random:") or data.image_size not in (None, preprocessing.image_size):
+    known, images = backbone.preprocessing, open_images(data.source, data)
+    is_random = name.startswith("random:")
+    is_plain = isinstance(backbone, PlainBackbone) and backbone.is_new
+    if is_plain:
+        data = replace(data, image_size=data.image_size or backbone.own_size)  # type: ignore[arg-type]
+    if is_random or is_plain or data.image_size not in (None, known.image_size):
         data = resolve_settings(data)
     elif data.crop_ratio is not None:  # to have it checked
-        data = resolve_settings(dataclasses.replace(data, image_size=preprocessing.image_size))
-    values = preprocessing.at(data.image_size, data.crop_ratio).to_dict()
+        data = resolve_settings(replace(data, image_size=known.image_size))
+    if is_random or (is_plain and backbone.in_channels != 3):
+        pixels = with_format(data, images).pixels or RGB
+        backbone = with_channels(backbone, pixels.channels)
+        known = known.with_pixels(pixels, pretrained=is_plain)
+    else:
+        known = fitted(known, images, data)
+    values = known.at(data.image_size, data.crop_ratio).to_dict()
     return Model(backbone=for_inference(backbone), preprocessing=values).eval().to(target)
+
+
+def _exported(path: str, data: DataSettings, device: str | None) -> Any:
+    from selfsup.deploy.onnx_model import OnnxModel
+
+    model = OnnxModel(path, device=device)
+    if data.image_size not in (None, model.preprocessing.image_size):
+        data = resolve_settings(data)
+        model = OnnxModel(path, device=device, image_size=data.image_size)
+        model.use(model.preprocessing.at(None, data.crop_ratio))
+    model.use(fitted(model.preprocessing, open_images(data.source, data), data))
+    return model
 
 
 def check_loading(batch_size: int | None, workers: int | None) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.console import logger
-from selfsup.data.packs import write_pack
 from selfsup.data.settings import DataSettings, absolute
-from selfsup.data.sources import read_source
+from selfsup.data.sources.recognise import read_source
+from selfsup.data.store.packs import write_pack
 from selfsup.errors import SelfsupError
 
 

@@ -4,24 +4,38 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, overload
 
 import torch
 
+from selfsup.api.data_options import data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.console import forget_warnings, logger
+from selfsup.data.segmentation import has_masks
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import Splits, open_splits
-from selfsup.engine.validation.task import build_tasks
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.collapse import collapse_warning
+from selfsup.evaluation.outcomes import Measured, with_intervals
+from selfsup.evaluation.ranking import standings
+from selfsup.storage.file_kinds import is_onnx
+from selfsup.tasks.classification.saved_probe import check_target, save_probe
+from selfsup.tasks.features.task import has_few
+from selfsup.tasks.features.validation import FeaturePass
+from selfsup.tasks.passes import Pass, build_passes
+from selfsup.weights.starts import learned_from_labels
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def probe(
-    weights: Weights,
+@overload
+def probe(weights: Weights, data: Source, **options: Any) -> Measured: ...
+@overload
+def probe(weights: list[Any] | tuple[Any, ...], data: Source, **options: Any) -> list[Any]: ...
+def probe(  # type: ignore[misc]
+    weights: Weights | Sequence[Weights],
     data: Source,
     *,
     evaluators: Sequence[Any] | None = None,
@@ -30,13 +44,18 @@ def probe(
     workers: int | None = None,
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
-) -> dict[str, float]:
+    save: str | os.PathLike[str] | None = None,
+) -> Measured | list[Any]:
     """Score the features of `weights` on the held-out part of `data`, split as for training.
+
+    A list of weights gives a list of such dicts, in the same order. Each also has `weights`, size,
+    speed, and its `rank` and `difference` from the best. Weights that fail have an `error`.
 
     Args:
         evaluators: Configs, names or plain functions. By default RankMe and Spread, and with
             labels also KNN and LinearProbe (LinearSVM for several labels an image).
         cfg_options: Keys of a config's `data` section, such as `{"data.holdout": 0.2}`.
+        save: A .pth file for the linear head, as a classifier that `predict` and `export` take.
     """
     forget_warnings()
     check_loading(batch_size, workers)
@@ -46,32 +65,83 @@ def probe(
     settings = DataSettings.from_config(
         {"source": source, "image_size": image_size, **_data_keys(cfg_options or {})}
     )
-    encoder = open_encoder(weights, settings, device)
+    if save is not None:
+        check_target(weights, settings, Path(save))
+    several = isinstance(weights, list | tuple)
+    given: list[Any] = list(weights) if isinstance(weights, list | tuple) else [weights]
+    encoder = None if several else open_encoder(given[0], settings, device)
     splits = open_splits(settings)
     for note in splits.notes:
         if "best.pth" not in note:
             logger.info(note)
-    chosen = build_evaluators(evaluators or _defaults(splits), splits.bank is not None)
-    if any(evaluator.task == "features" for evaluator in chosen):
+    chosen = build_evaluators(
+        evaluators or _defaults(settings, splits, given), splits.bank is not None
+    )
+    passes = build_passes(chosen, settings, batch_size=batch_size, workers=workers)
+    if not isinstance(weights, list | tuple):
+        scores = _score(encoder, passes, splits)
+        if save is not None:
+            save_probe(
+                weights, encoder, settings, Path(save), batch_size=batch_size, workers=workers
+            )
+        return scores
+    rows: list[Any] = []
+    for number, each in enumerate(weights, 1):
+        named = isinstance(each, str | os.PathLike)
+        name = os.fspath(each) if named else f"{type(each).__name__} {number}"
+        logger.info(f"{number}/{len(weights)}: {name}")
+        rows.append(row := Measured({"weights": name}))  # type: ignore[dict-item]
+        try:
+            encoder = open_encoder(each, settings, device)
+            row |= _score(encoder, passes, splits)
+            row |= _costs(encoder, passes)
+        except SelfsupError as error:
+            row |= {"error": str(error)}
+    for row, standing in zip(rows, standings(rows)):
+        row |= standing
+    return rows
+
+
+def _score(encoder: Any, passes: Sequence[Pass], splits: Splits) -> Measured:
+    if any(isinstance(each, FeaturePass) for each in passes):
         bank = "no labels" if splits.bank is None else f"a bank of {len(splits.bank):,}"
         logger.info(
             f"Scoring {len(splits.queries):,} images ({splits.query_split}) at "
             f"{encoder.preprocessing.image_size} px, with {bank}."
         )
-    scores: dict[str, float] = {}
+    found = Measured()
     with torch.no_grad():
-        for task in build_tasks(chosen, settings, batch_size=batch_size, workers=workers):
-            scores.update({key: float(value) for key, value in task.run(encoder).items()})
+        for each in passes:
+            found |= each.run(encoder)
+    scores = with_intervals(found)
     if warning := collapse_warning(scores):
         logger.warning(warning)
     return scores
 
 
-def _defaults(splits: Splits) -> list[str]:
+def _costs(encoder: Any, passes: Sequence[Pass]) -> dict[str, float]:
+    costs = {"image_size": encoder.preprocessing.image_size}
+    if isinstance(encoder, torch.nn.Module):
+        costs["parameters"] = sum(each.numel() for each in encoder.parameters())
+        costs["size_mb"] = sum(each.nbytes for each in encoder.parameters()) / 1e6
+    else:
+        costs["size_mb"] = encoder.path.stat().st_size / 1e6
+    for each in passes:
+        if isinstance(each, FeaturePass):
+            costs["images_per_second"] = each.speed
+    return costs
+
+
+def _defaults(settings: DataSettings, splits: Splits, weights: Sequence[Any]) -> list[str]:
     if splits.bank is None or splits.bank.labels is None:
-        return ["RankMe", "Spread"]
-    linear = "LinearProbe" if splits.bank.labels.ndim == 1 else "LinearSVM"
-    return ["KNN", linear, "RankMe", "Spread"]
+        has_maps = not any(is_onnx(str(each)) for each in weights)
+        return [*(["PatchKNN"] if has_maps and has_masks(settings) else []), "RankMe", "Spread"]
+    # A backbone that learned from the bank's labels must not be scored on the bank.
+    few = has_few(splits) and not any(map(learned_from_labels, weights))
+    single = splits.bank.labels.ndim == 1
+    pooled = ["LeaveOneOut", "LinearCV"] if single and len(splits.bank) <= 2000 else ["LeaveOneOut"]
+    linear = "LinearProbe" if single else "LinearSVM"
+    return [*(pooled if few else []), "KNN", linear, "RankMe", "Spread"]
 
 
 def _refuse_detection_metrics(specs: Sequence[Any]) -> None:
@@ -82,12 +152,9 @@ def _refuse_detection_metrics(specs: Sequence[Any]) -> None:
 
 
 def _data_keys(options: Mapping[str, Any]) -> dict[str, Any]:
-    for key in options:
-        if not key.startswith("data."):
-            raise SelfsupError(f"probe takes only data keys, such as data.holdout, not '{key}'.")
-        if key == "data.label_fraction":
-            raise SelfsupError(
-                f"{key} is for the linear and finetune recipes. To probe with few labels, use the "
-                "evaluator FewShot or KNN(shots=N)."
-            )
-    return {key.removeprefix("data."): value for key, value in options.items()}
+    if "data.label_fraction" in options:
+        raise SelfsupError(
+            "data.label_fraction is for the linear and finetune recipes. To probe with few labels, "
+            "use the evaluator FewShot or KNN(shots=N)."
+        )
+    return data_keys(options)

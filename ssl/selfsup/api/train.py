@@ -5,63 +5,52 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from selfsup.api.config import ConfigSource, check, load_config, set_option
-from selfsup.backbones.load import weights_name
+from torch import nn
+from torch.utils.data import Dataset
+
+from selfsup.api.compose import add_hooks, compose
+from selfsup.api.config import ConfigSource, check
+from selfsup.api.run import Run as Run
 from selfsup.console import duration, forget_warnings, logger
-from selfsup.engine import distributed
-from selfsup.engine.device import training_device
 from selfsup.engine.hooks.build import is_of_type
 from selfsup.engine.resume import adopt
 from selfsup.engine.runner import Runner
 from selfsup.engine.signals import Interrupted
 from selfsup.errors import SelfsupError
+from selfsup.models.plain import named
+from selfsup.ops import ranks
+from selfsup.ops.device import training_device
 from selfsup.ops.distributed import rank, world_size
 from selfsup.registry import MODELS, argument_names
+from selfsup.report.verdict import verdict_of
 from selfsup.storage.checkpoint import load_checkpoint
-from selfsup.storage.metrics import read_metrics
 from selfsup.storage.run_folder import RunFolder, holds_run, load_last, read_summary
+from selfsup.weights.load import weights_name
 
 StrPath = str | Path
 _RUNS = Path("work_dirs")
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run's outcome. It stands for its folder wherever a path or WEIGHTS is expected.
-
-    Attributes:
-        scores: The last validation's scores.
-        history: The lines of metrics.jsonl.
-    """
-
-    work_dir: Path
-    scores: dict[str, float]
-    history: list[dict[str, Any]] = field(repr=False)
-
-    def __fspath__(self) -> str:
-        return str(self.work_dir)
-
-    __str__ = __fspath__
-
-
 def train(
     config: ConfigSource,
     *,
-    data: StrPath | Mapping[str, Any] | None = None,
-    val_data: StrPath | Mapping[str, Any] | None = None,
+    data: StrPath | Mapping[str, Any] | Dataset | None = None,
+    val_data: StrPath | Mapping[str, Any] | Dataset | None = None,
     work_dir: StrPath | None = None,
-    weights: StrPath | Run | None = None,
-    backbone: str | None = None,
+    weights: StrPath | Run | nn.Module | None = None,
+    backbone: str | nn.Module | None = None,
     image_size: int | None = None,
     batch_size: int | None = None,
     epochs: int | None = None,
     iters: int | None = None,
+    minutes: float | None = None,
+    views: str | None = None,
     workers: int | None = None,
     val_interval: int | None = None,
     teacher: StrPath | Run | None = None,
@@ -72,18 +61,22 @@ def train(
     hooks: Sequence[Any] = (),
     loggers: Sequence[str] = (),
     cfg_options: Mapping[str, Any] | None = None,
+    began: float | None = None,
 ) -> Run:
     """Train the recipe, config file or dict `config`. The options are those of `selfsup train`.
 
     `hooks` are added to the config's `custom_hooks`. A stop signal raises `Interrupted`, a kind
-    of KeyboardInterrupt, after a checkpoint is saved.
+    of KeyboardInterrupt, after a checkpoint is saved. `minutes` count from `began`, as
+    `time.time()` gives it, or else from this call.
     """
+    began = began or time.time()
     forget_warnings()
-    values = load_config(config)
-    if epochs is not None and iters is not None:
-        raise SelfsupError("Give --epochs or --iters, not both.")
-    if epochs is not None:
-        values["train_cfg"]["max_iters"] = None
+    if sum(length is not None for length in (epochs, iters, minutes)) > 1:
+        raise SelfsupError("Give --epochs or --iters or --minutes, not two of them.")
+    if isinstance(backbone, nn.Module):
+        backbone, image_size = named(backbone, image_size)
+    if isinstance(weights, nn.Module):
+        weights, image_size = named(weights, image_size)
     options = {
         "data.source": data,
         "data.val_source": val_data,
@@ -95,22 +88,30 @@ def train(
         "train_dataloader.num_workers": workers,
         "train_cfg.max_epochs": epochs,
         "train_cfg.max_iters": iters,
+        "train_cfg.minutes": minutes,
+        "views": views,
         "model.teacher": None if teacher is None else weights_name(teacher),
         "device": device,
         "randomness.seed": seed,
         "amp.enable": amp,
     }
-    given = {key: value for key, value in options.items() if value is not None}
-    for key, value in {**given, **(cfg_options or {})}.items():
-        set_option(values, key, value)
-    check(values)
-    if val_interval is not None:
-        _set_interval(values, val_interval, by_epoch=iters is None)
-    averaged = any(is_of_type(hook, "EMAHook") for hook in values["custom_hooks"])
-    values["custom_hooks"] += [h for h in hooks if not (averaged and h == {"type": "EMAHook"})]
-    values["vis_backends"] += [name for name in loggers if name not in values["vis_backends"]]
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    if epochs is not None:
+        given |= {"train_cfg.max_iters": None, "train_cfg.minutes": None}
+    elif iters is not None:
+        given["train_cfg.minutes"] = None
+
+    def configure(checkpoint: Mapping[str, Any] | None) -> dict[str, Any]:
+        values = compose(config, {**given, **(cfg_options or {})}, checkpoint)
+        check(values)
+        if val_interval is not None:
+            _set_interval(values, val_interval, by_epoch=iters is None)
+        add_hooks(values, hooks, resuming=checkpoint is not None)
+        values["vis_backends"] += [name for name in loggers if name not in values["vis_backends"]]
+        return values
+
     name = Path(config).stem if isinstance(config, str | Path) else "run"
-    return _execute(values, name, resume)
+    return _execute(configure, name, resume, began)
 
 
 def _set_interval(config: dict[str, Any], interval: int, by_epoch: bool) -> None:
@@ -119,22 +120,27 @@ def _set_interval(config: dict[str, Any], interval: int, by_epoch: bool) -> None
             hook.update(interval=interval, **({} if by_epoch else {"by_epoch": False}))
 
 
-def _execute(config: dict[str, Any], name: str, resume: bool | StrPath) -> Run:
+def _execute(
+    configure: Callable[[Any], dict[str, Any]], name: str, resume: bool | StrPath, began: float
+) -> Run:
+    config = configure(None)
     device = training_device(config["device"])
-    with distributed.process_group(device, config["timeout"]), contextlib.ExitStack() as held:
-        folder, source, checkpoint = distributed.from_first(
+    with ranks.process_group(device, config["timeout"]), contextlib.ExitStack() as held:
+        folder, source, checkpoint = ranks.from_first(
             lambda: _open_run(config["work_dir"], name, resume, held)
         )
+        if checkpoint is not None:
+            config = configure(checkpoint)
         # Only the first process writes, and its path may not be one that other machines can make.
         shared = rank() == 0 or folder.is_dir()
         config["work_dir"] = str(folder if shared else held.enter_context(TemporaryDirectory()))
         if checkpoint is not None:
             adopt(config, checkpoint, world_size())
         _require_inputs(config)
-        runner = Runner(config, device, checkpoint, source)
+        runner = Runner(config, device, checkpoint, source, began)
         del checkpoint
         runner.train()
-        run = distributed.from_first(lambda: _conclude(runner))
+        run = ranks.from_first(lambda: _conclude(runner))
     if runner.train_loop.paused and runner.train_loop.signal:
         raise Interrupted(runner.train_loop.signal, folder)
     return run
@@ -144,6 +150,8 @@ def _require_inputs(config: Mapping[str, Any]) -> None:
     dataset = config["train_dataloader"]["dataset"]
     if config["data"].get("source") is None and "source" not in dataset:
         raise SelfsupError("Say where the images are, with --data PATH.")
+    if config["adapt"] and config["weights"] is None:
+        raise SelfsupError("adapt.enable is True, but there is nothing to adapt. Give --weights.")
     can_freeze = "frozen" in (argument_names(MODELS.lookup(config["model"]["type"])) or ())
     if can_freeze and config["model"].get("frozen", True) and config["weights"] is None:
         raise SelfsupError(
@@ -195,16 +203,12 @@ def _open_run(
 
 def _conclude(runner: Runner) -> Run:
     folder = runner.folder.path
-    summary = read_summary(folder)
     if not runner.train_loop.paused:
-        best = summary.get("best")
-        outcome = f"Finished in {duration(sum(runner.seconds.values()))}."
-        if best:
-            outcome += f" Best {summary['monitor']}: {best['score']:.4g} at epoch {best['epoch']}."
-        logger.info(outcome)
+        logger.info(f"Finished in {duration(sum(runner.seconds.values()))}.")
         if runner.config["report"]:
             _leave_report(folder, str(runner.device))
-    return Run(folder, summary.get("scores", {}), read_metrics(folder))
+        logger.info(str(verdict_of(folder)))
+    return Run.open(folder)
 
 
 def _leave_report(folder: Path, device: str) -> None:

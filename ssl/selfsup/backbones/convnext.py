@@ -27,9 +27,10 @@ class ConvNeXt(Backbone):
     Args:
         variant: A key of `VARIANTS`.
         drop_path: Stochastic depth of the last block. It rises from 0 at the first.
+        eps: Of the pooled feature's norm. transformers' has 1e-12.
     """
 
-    def __init__(self, variant: str, *, drop_path: float = 0.0) -> None:
+    def __init__(self, variant: str, *, drop_path: float = 0.0, eps: float = 1e-6) -> None:
         from torchvision.models import get_model
 
         super().__init__()
@@ -37,6 +38,7 @@ class ConvNeXt(Backbone):
         self.variant = variant
         self.features = net.features  # the stem, then stages and downsampling layers by turns
         self.classifier = net.classifier[:1]
+        self.eps = self.classifier[0].eps = eps
         self.channels = tuple(VARIANTS[variant][0] * 2**i for i in range(4))
         self.strides = (4, 8, 16, 32)
         self.out_features = self.channels[-1]
@@ -54,7 +56,11 @@ class ConvNeXt(Backbone):
         return tie_to_graph(maps, self.classifier)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.feature_maps(images)[-1].mean((2, 3), keepdim=True)).flatten(1)
+        return self.features_and_maps(images)[0]
+
+    def features_and_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        maps = self.feature_maps(images)
+        return self.classifier(maps[-1].mean((2, 3), keepdim=True)).flatten(1), maps
 
     def stages(self) -> list[list[nn.Module | nn.Parameter]]:
         f = self.features

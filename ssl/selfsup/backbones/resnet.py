@@ -36,17 +36,25 @@ class ResNet(Backbone):
         variant: A key of `VARIANTS`.
         stem: 'standard', or 'small' for images up to about 64 px: a 3x3 convolution of stride 1
             and no max-pooling.
+        stem_padding: Of the small stem's convolution. solo-learn's has 2.
         zero_init_residual: Start each block as the identity.
     """
 
     def __init__(
-        self, variant: str, *, stem: str = "standard", zero_init_residual: bool = False
+        self,
+        variant: str,
+        *,
+        stem: str = "standard",
+        stem_padding: int = 1,
+        zero_init_residual: bool = False,
     ) -> None:
         from torchvision.models import resnet
 
         super().__init__()
         if stem not in ("standard", "small"):
             raise SelfsupError(f"A ResNet's stem is 'standard' or 'small', not {stem!r}.")
+        if stem_padding not in ((1, 2) if stem == "small" else (1,)):
+            raise SelfsupError("A ResNet's stem_padding is 1, or 2 with stem='small'.")
         self.variant, self.stem = variant, stem
         self.depth, self.groups, self.width_per_group = VARIANTS[variant]
         block = resnet.BasicBlock if self.depth < 50 else resnet.Bottleneck
@@ -59,7 +67,8 @@ class ResNet(Backbone):
             width_per_group=self.width_per_group,
         )
         if stem == "small":
-            net.conv1, net.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+            net.conv1 = nn.Conv2d(3, 64, 3, padding=stem_padding, bias=False)
+            net.maxpool = nn.Identity()
             nn.init.kaiming_normal_(net.conv1.weight, mode="fan_out", nonlinearity="relu")
         self.conv1, self.bn1, self.relu, self.maxpool = net.conv1, net.bn1, net.relu, net.maxpool
         self.layer1, self.layer2 = net.layer1, net.layer2

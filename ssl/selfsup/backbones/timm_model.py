@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, TokenBackbone
+from selfsup.backbones.tokens import hide, pad_to_patches, pick
 from selfsup.backbones.unused import tie_to_graph
 from selfsup.errors import SelfsupError, missing_extra, suggest
 from selfsup.registry import BACKBONES
@@ -23,7 +24,7 @@ OPTIONS = (
     *("img_size", "patch_size", "window_size", "output_stride", "global_pool", "fc_norm"),
     *("embed_dim", "depth", "depths", "dims", "num_heads", "mlp_ratio", "init_values"),
     *("class_token", "reg_tokens", "dynamic_img_size", "dynamic_img_pad", "strict_img_size"),
-    *("drop_rate", "drop_path_rate", "patch_drop_rate"),
+    *("drop_rate", "drop_path_rate", "patch_drop_rate", "use_fc_norm", "num_reg_tokens"),
 )
 
 
@@ -59,29 +60,44 @@ def timm_config(name: str) -> dict[str, Any]:
     return config.to_dict() if config else {}
 
 
+def _is_plain_vit(model: Any) -> bool:
+    """Whether the model is square patches, positions, blocks and a norm, and nothing else."""
+    from timm.layers import PatchEmbed
+    from timm.models.eva import Eva
+    from timm.models.vision_transformer import VisionTransformer
+
+    if not isinstance(model, VisionTransformer | Eva) or type(model.patch_embed) is not PatchEmbed:
+        return False
+    height, width = model.patch_embed.patch_size
+    return height == width and not (isinstance(model, Eva) and model.patch_drop)
+
+
 @BACKBONES.register_module("timm")
-class TimmModel(Backbone):
+class TimmModel(TokenBackbone):
     """A timm model without its classifier, with the last feature map of each stride.
 
     Args:
         name: timm's name. The weights are random: pretrained ones come from `--weights timm:NAME`.
+        in_channels: Channels of an image.
         options: Any of `OPTIONS`, for `timm.create_model`.
     """
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, in_channels: int = 3, **options: Any) -> None:
         super().__init__()
         config = timm_config(name)
         for key in options:
             if key not in OPTIONS:
                 raise SelfsupError(f"Unknown key '{key}' for a timm model. {suggest(key, OPTIONS)}")
         self.name, self.options = name, {"num_classes": 0, **options}
+        if in_channels != 3:
+            self.options["in_chans"] = in_channels
         self.model = self._create(bool(config.get("fixed_input_size")))
         size = options.get("img_size") or config.get("input_size", (3, 224, 224))[1:]
         self.size = (size, size) if isinstance(size, int) else tuple(size)
         self.fixed_size = bool(config.get("fixed_input_size"))
         self._norm = "hiera" not in name  # which refuses to normalise its maps
         with torch.no_grad():  # timm's own tables of shapes have gaps, so look
-            blank = torch.zeros(1, 3, *self.size)
+            blank = torch.zeros(1, in_channels, *self.size)
             self.out_features = self.eval().model(blank).shape[1]
             maps = self._all_maps(blank)
         ratios = [self.size[1] / one.shape[3] for one in maps]
@@ -91,6 +107,8 @@ class TimmModel(Backbone):
         self.strides = tuple(sorted(last))
         self._picks = [last[stride] for stride in self.strides]
         self.channels = tuple(maps[i].shape[1] for i in self._picks)
+        self.has_tokens = _is_plain_vit(self.model)
+        self.prefix_tokens = self.model.num_prefix_tokens if self.has_tokens else 0
         self.train()
 
     def _create(self, fixed_size: bool) -> Any:
@@ -169,13 +187,41 @@ class TimmModel(Backbone):
             )
         return pooled, maps
 
+    def tokens(
+        self,
+        images: Tensor,
+        keep: Tensor | None = None,
+        mask: Tensor | None = None,
+        mask_token: Tensor | None = None,
+    ) -> Tensor:
+        if not self.has_tokens:
+            raise SelfsupError(f"timm's {self.name} is not a plain ViT, so it has no tokens.")
+        model = self.model
+        with self._explaining_size(images):
+            patches = model.patch_embed(pad_to_patches(images, self.strides[-1]))
+            placed = model._pos_embed(hide(patches, mask, mask_token))
+        x, rope = placed if isinstance(placed, tuple) else (placed, None)  # Eva has rotary ones
+        x = model.norm_pre(pick(x, keep, self.prefix_tokens))
+        for i, block in enumerate(model.blocks):
+            if rope is None:
+                x = block(x)
+                continue
+            turns = rope[i] if getattr(model, "rope_mixed", False) else rope[None]  # (heads, P, *)
+            x = block(x, rope=turns if keep is None else turns[:, keep].transpose(0, 1))
+        return tie_to_graph([model.norm(x)], self)[0]
+
+    def pool_tokens(self, tokens: Tensor) -> Tensor:
+        return self.model.forward_head(tokens)
+
     def use_mean_pooling(self) -> None:
+        from timm.models.eva import Eva
         from timm.models.vision_transformer import VisionTransformer
 
-        if isinstance(self.model, VisionTransformer) and self.model.global_pool == "token":
+        if type(self.model) in (VisionTransformer, Eva) and self.model.global_pool == "token":
             self.model.global_pool = "avg"
             # Left to itself, timm moves the last norm behind the mean, under another key.
-            pooling = {"global_pool": "avg", "fc_norm": self.options.get("fc_norm") or False}
+            key = "use_fc_norm" if isinstance(self.model, Eva) else "fc_norm"
+            pooling = {"global_pool": "avg", key: not isinstance(self.model.fc_norm, nn.Identity)}
             self.options |= pooling
             self.spec = {**getattr(self, "spec", {}), **pooling}
 
@@ -184,7 +230,7 @@ class TimmModel(Backbone):
         from timm.models import group_parameters
 
         if not hasattr(self.model, "group_matcher"):
-            raise SelfsupError(f"timm's {self.name} names no stages. Set frozen_stages to 0 or -1.")
+            return Backbone.stages(self.model)
         matcher = self.model.group_matcher(coarse=True)
         groups = group_parameters(self.model, matcher, return_values=True)
         owners = {p: m for m in self.modules() for p in m.parameters(recurse=False)}

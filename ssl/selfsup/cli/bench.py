@@ -7,6 +7,7 @@ import inspect
 import sys
 from typing import Any
 
+from selfsup.cli import cfg_options
 from selfsup.cli.onnx_options import image_size
 from selfsup.cli.table import print_table
 
@@ -28,8 +29,6 @@ _LINES = [
     ("GPU utilisation, %", "gpu_utilization", ".0f"),
     ("scored split", "split", ""),
     ("scored images", "images", ","),
-    *((key, key, ".4f") for key in ("bbox_mAP", "bbox_mAP_50", "bbox_mAP_75", "segm_mAP")),
-    *((key, key, ".2f") for key in ("top1", "top5", "mAP", "knn_top1", "knn_top5", "knn_mAP")),
 ]
 
 
@@ -66,10 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", metavar="PATH", help="time on these images, and score the results")
     add("--split", metavar="NAME", help="to score on (default: as selfsup evaluate chooses)")
     add("--no-eval", dest="evaluate", action="store_false", help="time on --data without scoring")
+    cfg_options.add_argument(parser, "how to read --data, such as data.encoding=cp1252")
 
     add = parser.add_argument_group("models from elsewhere").add_argument
-    add("--mean", type=float, nargs=3, metavar="X", help="0 to 1 scale (default: ImageNet's)")
-    add("--std", type=float, nargs=3, metavar="X", help="0 to 1 scale (default: ImageNet's)")
+    add("--mean", type=float, nargs="+", metavar="X", help="0 to 1 scale (default: ImageNet's)")
+    add("--std", type=float, nargs="+", metavar="X", help="0 to 1 scale (default: ImageNet's)")
     add(
         "--detr",
         choices=("sigmoid", "softmax"),
@@ -89,7 +89,8 @@ def run(options: argparse.Namespace) -> int:
 
     if options.json:
         check_json_output(options.json, options.data)
-    rows = bench(**{key: getattr(options, key) for key in inspect.signature(bench).parameters})
+    given: dict[str, Any] = vars(options) | {"cfg_options": cfg_options.read(options)}
+    rows = bench(**{key: given[key] for key in inspect.signature(bench).parameters})
     measured = [row for row in rows if "error" not in row]
     if measured:
         _show(measured)
@@ -102,8 +103,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
+    from selfsup.tasks.base import all_tasks
+
+    scores = {
+        key: (key, key, ".4f" if task.full_score == 1 else ".2f")
+        for task in all_tasks()
+        for key in task.bench_scores
+    }
     lines = [["", *(row["backend"] for row in rows)]]
-    for label, key, style in _LINES:
+    for label, key, style in (*_LINES, *scores.values()):
         cells = ["-" if row.get(key) is None else format(row[key], style) for row in rows]
         if any(key in row for row in rows):
             lines.append([label, *cells])

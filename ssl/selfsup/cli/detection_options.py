@@ -9,8 +9,8 @@ from selfsup.cli.table import print_table
 from selfsup.errors import SelfsupError
 
 if TYPE_CHECKING:
-    from selfsup.api.evaluate import Scores
-    from selfsup.detection.slicing import Slicing
+    from selfsup.tasks.detection.slicing import Slicing
+    from selfsup.tasks.results import Scores
 
 _SLICING = {
     "slice_overlap": "overlap",
@@ -20,19 +20,13 @@ _SLICING = {
     "full_image": "full_image",
     "batch_size": "batch_size",
 }
-_COLUMNS = (
-    ("AP", "mAP"), ("AP50", "mAP_50"), ("AP75", "mAP_75"),
-    ("AP small", "mAP_s"), ("medium", "mAP_m"), ("large", "mAP_l"),
-)  # fmt: skip
 
 
 def add_inference(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--image-size", type=int, metavar="N", help="longer side; default: as trained"
-    )
+    parser.add_argument("--image-size", type=int, metavar="N", help="default: as trained")
     parser.add_argument("--batch-size", type=int, metavar="N", help="images or slices in one pass")
     parser.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps")
-    add = parser.add_argument_group("sliced inference, for large images").add_argument
+    add = parser.add_argument_group("large images in slices, for boxes and masks").add_argument
     add("--slice-size", type=int, metavar="N", help="side of a slice in the image's pixels")
     add("--slice-overlap", type=float, metavar="SHARE", help="between neighbours (default 0.2)")
     add("--merge", choices=["nms", "concat"], help="how slices are merged (default nms)")
@@ -47,7 +41,7 @@ def read_slicing(options: argparse.Namespace) -> Slicing | None:
         for flag in given.keys() - {"batch_size"}:
             raise SelfsupError(f"--{flag.replace('_', '-')} needs --slice-size.")
         return None
-    from selfsup.detection.slicing import Slicing
+    from selfsup.tasks.detection.slicing import Slicing
 
     return Slicing(options.slice_size, **{_SLICING[flag]: value for flag, value in given.items()})
 
@@ -56,7 +50,7 @@ def add_scoring(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--split", metavar="NAME", help="default: val, else test")
     add("--json", metavar="FILE", help="write the scores here")
-    add("--plots", metavar="DIR", help="write precision-recall plots here")
+    add("--plots", metavar="DIR", help="write the pictures that explain the scores here")
     add(
         "--metric",
         action="append",
@@ -82,37 +76,15 @@ def check_outputs(options: argparse.Namespace, *inputs: str) -> None:
         check_writable(f"{options.plots}/precision_recall.png")
 
 
-def _cell(value: float) -> str:
-    return "-" if value == -1 else f"{value:.3f}"
-
-
 def show(scores: Scores, options: argparse.Namespace) -> None:
     from selfsup.storage.atomic import write_json
 
     if options.json:
         write_json(options.json, dict(scores))
-    print(f"Scores on {scores.about}\n")
-    rest = dict(scores)
-    if kinds := [kind for kind in ("bbox", "segm") if f"{kind}_mAP" in scores]:
-        recalls = [key[5:] for key in scores if key.startswith(f"{kinds[0]}_AR_")]
-        sizes = {"AR_s": "AR small", "AR_m": "medium", "AR_l": "large"}
-        columns = [*_COLUMNS, *((sizes.get(key, key.replace("_", "")), key) for key in recalls)]
-        rows = [[kind, *(_cell(rest.pop(f"{kind}_{k}")) for _, k in columns)] for kind in kinds]
-        print_table([["", *(title for title, _ in columns)], *rows])
-    if rest:
-        print(end="\n" if kinds else "")
-        digits = 3 if scores.boxes else 2
-        print_table([[key, f"{value:.{digits}f}"] for key, value in rest.items()])
-    if scores.per_class:
-        header = ["class", "boxes"]
-        lines = {name: [name, f"{count:,}"] for name, count in scores.boxes.items() if count}
-        for kind, classes in scores.per_class.items():
-            for key in next(iter(classes.values())).scores if classes else ():
-                header.append(f"{kind} {key.replace('_11', ' 11-').replace('_', '')}")
-                for name, line in lines.items():
-                    line.append(_cell(classes[name].scores[key] if name in classes else -1))
+    print(f"Scores on {scores.about}")
+    for table in scores.tables():
         print()
-        print_table([header, *lines.values()])
+        print_table(table)
     if options.plots:
         paths = scores.plot(options.plots)
         print(f"\nWrote {', '.join(map(str, paths))}" if paths else "\nThese scores have no plots.")

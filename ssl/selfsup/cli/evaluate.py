@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from selfsup.cli import detection_options
+from selfsup.cli import cfg_options, detection_options
 from selfsup.errors import SelfsupError
 
 EXAMPLE = "selfsup evaluate work_dirs/fcos --data cells/ --split test --plots plots/"
@@ -13,12 +13,13 @@ EXAMPLE = "selfsup evaluate work_dirs/fcos --data cells/ --split test --plots pl
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("weights", metavar="WEIGHTS", help="run folder, checkpoint or ONNX file")
-    add("--data", required=True, metavar="PATH", help="a detection set, or labelled images")
+    add("--data", required=True, metavar="PATH", help="images with labels, boxes or masks")
     detection_options.add_scoring(parser)
     add("--save-predictions", metavar="FILE", help="write the detections as COCO results")
     add("--no-score", action="store_true", help="only save them, as for a set without labels")
     add("--skip-unreadable", action="store_true", help="leave unreadable images out of the score")
     detection_options.add_inference(parser)
+    cfg_options.add_argument(parser, "how to read the data, such as data.channels=[2,1,0]")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -40,6 +41,7 @@ def run(options: argparse.Namespace) -> None:
         batch_size=options.batch_size,
         skip_unreadable=options.skip_unreadable,
         device=options.device,
+        cfg_options=cfg_options.read(options),
     )
     if not options.no_score:
         detection_options.show(scores, options)

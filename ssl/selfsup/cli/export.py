@@ -15,10 +15,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WEIGHTS",
         help="a run folder, a weights file, timm:NAME, hf:OWNER/NAME or random:BACKBONE",
     )
-    parser.add_argument("out", metavar="OUT", help="the file to write; OUT.json describes it")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        help="the file, or for transformers the folder, to write; OUT.json describes it",
+    )
     parser.add_argument(
         "--format",
-        choices=("native", "torchvision", "timm", "mmdet", "detectron2", "onnx"),
+        choices=(
+            "native",
+            "torchvision",
+            "timm",
+            "mmdet",
+            "detectron2",
+            "transformers",
+            "ultralytics",
+            "onnx",
+        ),
         help="default: native, which suits every backbone, or onnx when OUT ends in .onnx",
     )
     parser.add_argument(

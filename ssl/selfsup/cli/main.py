@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from selfsup.errors import SelfsupError, suggest
 
 COMMANDS = {
     "demo": "pretrain on scikit-learn's digits in about a minute, then probe and export",
-    "train": "pretrain, train a linear probe or fine-tune a detector",
+    "auto": "the best backbone for your images that a time limit allows",
+    "train": "pretrain, or train a classifier, a detector or a segmenter",
     "probe": "kNN, linear and other scores of a frozen backbone",
     "embed": "write the features of images to an .npz file",
+    "select": "which images to label, best first",
     "export": "write weights for another framework, or an ONNX model",
     "check": "what a data set holds and what is wrong with it",
-    "evaluate": "score a detector or a classifier on a data set",
+    "evaluate": "score a classifier, a detector or a segmenter on a data set",
     "score": "score saved detections against the ground truth",
-    "predict": "draw a detector's predictions and save them as COCO results",
-    "transfer": "compare backbones by fine-tuning the same detector on each",
+    "predict": "write a trained model's labels, boxes or masks for images",
+    "transfer": "compare backbones by fine-tuning the same detector or segmenter on each",
     "bench": "latency, memory and accuracy in real runtimes",
     "report": "one HTML page about one run or several",
     "pack": "resize images into memory-mapped shards",
+    "doctor": "check this machine's libraries, devices and processes",
     "list": "the recipes, backbones and evaluators",
 }
 
@@ -65,20 +70,22 @@ def parse(name: str, arguments: Sequence[str]) -> argparse.Namespace:
         metavar="FILE",
         help="your own Python file or module that registers types; may be repeated",
     )
-    parser.set_defaults(run=command.run, arguments=list(arguments))
+    parser.set_defaults(run=command.run, arguments=list(arguments), began=time.time())
     return parser.parse_args(arguments)
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> int:
     options = parse(name, arguments)
     if options.imports:
-        from selfsup.api.plugins import import_plugins
+        from selfsup.plugins import import_plugins
 
         import_plugins(options.imports)
     return options.run(options) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if argv is None else argv)
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_overview())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from selfsup.cli import cfg_options
+
 EXAMPLE = "selfsup pack photos/ photos.pack --size 256"
 
 
@@ -34,20 +36,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also leave out unreadable validation images, which changes scores",
     )
     parser.add_argument("--max-pixels", type=int, metavar="N", help="largest image to decode")
+    cfg_options.add_argument(parser, "how to read the images, such as data.tile=256")
 
 
 def run(options: argparse.Namespace) -> None:
     import shlex
 
+    from selfsup.api.data_options import data_keys
     from selfsup.api.pack import pack
 
+    settings = data_keys(cfg_options.read(options))
+    if options.skip_unreadable:
+        settings["skip_unreadable_val"] = True
+    if options.max_pixels:
+        settings["max_pixels"] = options.max_pixels
     out = pack(
         options.path,
         options.out,
         size=options.size,
         jpeg=options.jpeg,
         shard_mb=options.shard_mb,
-        skip_unreadable_val=options.skip_unreadable,
-        **({"max_pixels": options.max_pixels} if options.max_pixels else {}),
+        **settings,
     )
     print(f"Next: selfsup train simclr --data {shlex.quote(str(out))}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from selfsup.cli import detection_options
+from selfsup.cli import cfg_options, detection_options
 
 EXAMPLE = "selfsup score annotations/instances_val.json out/predictions.json --json scores.json"
 
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("truth", metavar="GROUND_TRUTH", help="a COCO, VOC or YOLO set")
     parser.add_argument("predictions", metavar="PREDICTIONS.json", help="COCO results")
     detection_options.add_scoring(parser)
+    cfg_options.add_argument(parser, "how to read the data, such as data.encoding=cp1252")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -25,5 +26,6 @@ def run(options: argparse.Namespace) -> None:
         split=options.split,
         metrics=options.metric,
         max_detections=options.max_detections,
+        cfg_options=cfg_options.read(options),
     )
     detection_options.show(scores, options)

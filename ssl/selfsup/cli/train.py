@@ -8,7 +8,7 @@ import shlex
 import time
 from typing import Any
 
-from selfsup.cli import cfg_options
+from selfsup.cli import cfg_options, startup
 from selfsup.errors import SelfsupError
 
 EXAMPLE = "selfsup train simclr --data photos/ --epochs 100"
@@ -26,12 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="for each process")
     add("--epochs", type=int, metavar="N")
     add("--iters", type=int, metavar="N", help="the run's length in iterations instead")
+    add("--minutes", type=float, metavar="M", help="or as the time that the whole command takes")
+    add(
+        "--views",
+        metavar="DOMAIN",
+        help="photo, overhead, microscopy or radiology: what a view may change",
+    )
     add("--workers", type=int, metavar="N", help="loader workers for each process")
     add("--val-interval", type=int, metavar="N", help="epochs, or iterations with --iters")
     add("--teacher", metavar="WEIGHTS", help="what `distill` learns from")
     add("--device", metavar="NAME", help="cpu, cuda or mps; default: a GPU if there is one")
     add("--seed", type=int, metavar="N")
-    add("--amp", action="store_true", default=None, help="mixed precision")
+    add("--amp", action=argparse.BooleanOptionalAction, help="mixed precision")
     add("--ema", action="store_true", help="validate and save a moving average of the weights")
     add("--profile", metavar="A:B", help="profile iterations A to B")
     add(
@@ -86,15 +92,29 @@ def resume_command(arguments: list[str], work_dir: str) -> str:
     return f"{start or 'selfsup train'} {words}"
 
 
+def command_start(options: argparse.Namespace) -> float:
+    """When the command began, with torchrun's own start-up.
+
+    A process's age cannot tell: a shell hands its own process to the last command of a line.
+    """
+    import psutil
+
+    launched = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
+    launcher = psutil.Process().parent() if launched else None
+    return options.began - (min(sum(launcher.cpu_times()[:2]), 10) if launcher else 0)
+
+
 def run(options: argparse.Namespace) -> int:
+    startup.load("selfsup.api.train", "selfsup.data.views.kernel")
     from selfsup.api.train import train
-    from selfsup.engine.distributed import adopt_slurm_environment
     from selfsup.engine.signals import Interrupted
+    from selfsup.ops.ranks import adopt_slurm_environment
 
     if options.launcher == "slurm":
         adopt_slurm_environment()
     plain = ["data", "val_data", "work_dir", "weights", "backbone", "image_size", "batch_size"]
     plain += ["epochs", "iters", "workers", "val_interval", "teacher", "device", "seed", "amp"]
+    plain += ["minutes", "views"]
     follower = os.environ.get("LOCAL_RANK", "0") != "0"
     try:
         train(
@@ -104,6 +124,7 @@ def run(options: argparse.Namespace) -> int:
             hooks=_hooks(options),
             loggers=options.logger,
             cfg_options=cfg_options.read(options),
+            began=command_start(options),
         )
     except Interrupted as stop:
         if not follower:

@@ -13,18 +13,23 @@ EXAMPLE = "selfsup transfer work_dirs/simclr timm:resnet18.a1_in1k --data cells/
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("weights", nargs="+", metavar="WEIGHTS", help="backbones to compare with a random start")
-    add("--data", required=True, metavar="PATH", help="a COCO, VOC or YOLO set")
+    add(
+        "weights",
+        nargs="+",
+        metavar="WEIGHTS",
+        help="backbones or runs; each is compared with its start",
+    )
+    add("--data", required=True, metavar="PATH", help="labelled images that suit --config")
     add("--val-data", metavar="PATH", help="another set to score on, unless --split is given")
-    add("--config", default="fcos", help="the detector's recipe (default fcos)")
+    add("--config", default="fcos", help="the recipe: fcos (default), segment, finetune...")
     add("--work-dir", default="work_dirs/transfer", metavar="DIR", help="the same one resumes")
     add("--seeds", type=int, default=3, metavar="N", help="runs of each start (default 3)")
     add("--fractions", type=float, nargs="+", default=[1.0], metavar="X", help="of the labels")
     add("--split", metavar="NAME", help="to score on; default: val, else test")
-    add("--metric", default="bbox_mAP", metavar="KEY", help="to compare by (default bbox_mAP)")
+    add("--metric", metavar="KEY", help="to compare by; default: bbox_mAP, mIoU or top1")
     add("--image-size", type=int, metavar="N", help="longer side")
     add("--batch-size", type=int, metavar="N")
-    add("--epochs", type=int, metavar="N")
+    add("--epochs", type=int, metavar="N", help="default: the recipe's, and at least 300 steps")
     add("--iters", type=int, metavar="N", help="gives every label fraction as many steps")
     add("--workers", type=int, metavar="N")
     add("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps")
@@ -42,19 +47,29 @@ def run(options: argparse.Namespace) -> None:
         for name in [*names.split(), "val_data", "workers", "device", "amp"]
     }
     result = transfer(options.weights, options.data, cfg_options=cfg_options.read(options), **given)
-    table = [["start", "labels", result.metric, "AP50", "against random", ""]]
+    digits = 3 if result.full == 1 else 1
+
+    def cell(value: float | None, spread: float | None, sign: str = "") -> str:
+        if value is None:
+            return ""
+        return f"{value:{sign}.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")
+
+    table = [
+        ["start", "labels", result.metric, "AP50", "against random", "", "against its start", ""]
+    ]
     for row in result.rows:
-        mean = f"{row.mean:.3f}" + ("" if row.std is None else f" ± {row.std:.3f}")
-        gain = "" if row.difference is None else f"{row.difference:+.3f}"
-        gain += "" if row.margin is None else f" ± {row.margin:.3f}"
-        at_50 = statistics.fmean(run["bbox_mAP_50"] for run in row.runs)
-        share = f"{100 * row.fraction:g}%"
-        table.append([row.name, share, mean, f"{at_50:.3f}", gain, row.verdict or ""])
+        at_50 = [run["bbox_mAP_50"] for run in row.runs if "bbox_mAP_50" in run]
+        cells = [row.name, f"{100 * row.fraction:g}%", cell(row.mean, row.std)]
+        cells.append(cell(statistics.fmean(at_50) if at_50 else None, None))
+        cells += [cell(row.difference, row.margin, "+"), row.verdict or ""]
+        cells += [cell(row.start_difference, row.start_margin, "+"), row.start_verdict or ""]
+        table.append(cells)
+    table = [list(line) for line in zip(*(column for column in zip(*table) if any(column[1:])))]
     print(f"\nLast weights, on the {result.split} split:\n")
     print_table(table)
     if options.seeds > 1:
         print(
             f"\nScores: mean ± standard deviation of {options.seeds} seeds. "
-            "Differences: ± their 95% interval."
+            "Differences: ± their 95% interval, over seeds and scored images."
         )
     print(f"Wrote {result.work_dir / 'transfer.json'} and {result.work_dir / 'transfer.png'}")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from selfsup.data.decode import UnreadableImage, decode
 from selfsup.data.images import Chain, ImageSet
+from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.threads import for_each_image, thread_count
 from selfsup.errors import SelfsupError
 
@@ -23,6 +23,9 @@ _DECODE_SIDE = 128
 _LIKENESS = 0.15
 _LEAST_CONTRAST = 8
 _MOST_CANDIDATES = 64
+# A copy's worst pixel is off by at most this many times its typical one, within these bounds.
+_SPREAD = 10
+_LOCAL_ERROR = (20, 64)
 
 
 @dataclass
@@ -46,20 +49,19 @@ class Survey:
         return self.sizes[:, 0] > 0
 
 
-def _shrunk(pixels: np.ndarray, side: int) -> Image.Image:
-    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR)
+def _shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
+    """One row for each pixel."""
+    small = Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR)
+    return np.asarray(small, np.float32).reshape(side * side, -1)
 
 
 def _look(images: ImageSet, index: int) -> tuple[tuple[int, int], int, bytes]:
-    data = images.encoded(index)
-    if data is None:
-        pixels = images.load(index)
-    else:
-        pixels = decode(data, None, images.max_pixels, name=images.path(index))
+    pixels = images.load(index)
     hasher = hashlib.sha256(repr(pixels.shape).encode())
     hasher.update(np.ascontiguousarray(pixels).data)
     digest = int.from_bytes(hasher.digest()[:8], "little", signed=True)
-    grey = Image.fromarray(pixels).convert("L").resize((_THUMB, _THUMB), Image.Resampling.BOX)
+    shown = Image.fromarray(images.pixels.picture(pixels))
+    grey = shown.convert("L").resize((_THUMB, _THUMB), Image.Resampling.BOX)
     return (pixels.shape[1], pixels.shape[0]), digest, grey.tobytes()
 
 
@@ -124,10 +126,15 @@ def _alike(image: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _same_picture(images: ImageSet, a: int, b: int) -> bool:
-    first, second = (images.load(index, _DECODE_SIDE) for index in (a, b))
-    side = min(_DETAIL, min(*first.shape[:2], *second.shape[:2]))
-    first, second = (np.asarray(_shrunk(x, side)).reshape(-1, 3) for x in (first, second))
-    return bool(_alike(first, second[None])[0])
+    first, second = (images.pixels.picture(images.load(index, _DECODE_SIDE)) for index in (a, b))
+    least = min(*first.shape[:2], *second.shape[:2])
+    ours, theirs = (_shrunk(x, min(_DETAIL, least)) for x in (first, second))
+    if not _alike(ours, theirs[None])[0]:
+        return False
+    # Saving again spreads its error over the picture. An object before a fixed camera does not.
+    ours, theirs = (_shrunk(x, max(min(2 * _DETAIL, least // 2), 1)) for x in (first, second))
+    errors = np.abs(ours - theirs).mean(axis=1)
+    return bool(errors.max() <= np.clip(_SPREAD * np.sqrt((errors**2).mean()), *_LOCAL_ERROR))
 
 
 def leaks(found: Survey, trained: np.ndarray, held: np.ndarray) -> list[tuple[int, int, bool]]:
@@ -149,6 +156,8 @@ def leaks(found: Survey, trained: np.ndarray, held: np.ndarray) -> list[tuple[in
         near = np.concatenate([rows[first[place] : last[place]] for rows, first, last in tables])
         if len(near):
             near = np.unique(near[_alike(found.thumbs[row], found.thumbs[near])])
+            gaps = np.abs(found.thumbs[near].astype(np.int16) - found.thumbs[row]).max(axis=1)
+            near = near[np.argsort(gaps, kind="stable")]
         twin = next((o for o in near[:8].tolist() if _same_picture(found.images, row, o)), None)
         if twin is not None:
             pairs.append((row, twin, False))

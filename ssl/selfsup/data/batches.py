@@ -26,7 +26,7 @@ class BatchSet:
         raise NotImplementedError
 
     def batch(self, indices: Sequence[int], moment: Moment) -> dict[str, Any]:
-        """The keyword arguments of `Model.forward`: uint8 RGB `inputs`, `labels` and any extras.
+        """The keyword arguments of `Model.forward`: `inputs` as levels, `labels` and any extras.
 
         An optional `skipped` lists (path, reason) for each unreadable image that was replaced;
         the engine takes it out, logs it and counts it.

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from selfsup.data.batches import BatchSet, Moment
-from selfsup.data.cache import cached
-from selfsup.data.decode import UnreadableImage
 from selfsup.data.images import ImageSet
-from selfsup.data.resize import center_view, center_views, resize_side
+from selfsup.data.pixels.decode import UnreadableImage
+from selfsup.data.pixels.resize import center_view, center_views, resize_side
 from selfsup.data.settings import DataSettings
+from selfsup.data.store.cache import cached
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 
@@ -36,7 +36,9 @@ class EvaluationSet(BatchSet):
         if isinstance(preprocessing, Mapping):
             preprocessing = Preprocessing.from_dict(preprocessing)
         self.preprocessing, self.settings = preprocessing, settings or DataSettings()
-        self.images = cached(images, resize_side(preprocessing), self.settings)
+        self.images = cached(
+            images.in_format(preprocessing.pixels), resize_side(preprocessing), self.settings
+        )
         self.labels, self.classes = images.labels, images.classes
 
     def __len__(self) -> int:
@@ -67,7 +69,8 @@ class EvaluationSet(BatchSet):
         self, indices: np.ndarray, skipped: list[tuple[str, str]]
     ) -> tuple[np.ndarray, np.ndarray]:
         size, side = self.preprocessing.image_size, resize_side(self.preprocessing)
-        pixels = np.empty((len(indices), size, size, 3), dtype=np.uint8)
+        kind = self.preprocessing.pixels
+        pixels = np.empty((len(indices), size, size, kind.channels), kind.level_type)
         kept: list[int] = []
         for index in indices.tolist():
             try:

@@ -33,7 +33,9 @@ class HeldOutImages(EvaluationSet):
         if source is not None:
             data = dataclasses.replace(data, source=source, val_source=None)
         if preprocessing is None:
-            preprocessing = Preprocessing.from_dict(vars(resolve_settings(data)))
+            sizes = resolve_settings(data)
+            preprocessing = Preprocessing().at(sizes.image_size, sizes.crop_ratio)
+            preprocessing = preprocessing.with_pixels(data.pixels or preprocessing.pixels)
         images = supervised_splits(data).queries
         if classes and source is not None and images.classes:
             if not set(classes) & set(images.classes):

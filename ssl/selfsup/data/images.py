@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from selfsup.data.decode import MAX_PIXELS, UnreadableImage, decode, image_size, read_file
 from selfsup.data.names import NameTable
+from selfsup.data.pixels.decode import (
+    MAX_PIXELS,
+    Source,
+    UnreadableImage,
+    blamed_on,
+    decode,
+    image_size,
+    is_plain,
+    read_bands,
+    read_file,
+)
+from selfsup.data.pixels.levels import to_levels, to_picture
+from selfsup.data.pixels.raster import Bands
 from selfsup.errors import SelfsupError
+from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
 
 Indices = Sequence[int] | np.ndarray
 
@@ -46,11 +60,16 @@ class ImageSet:
         classes: The name of each label.
         labels: (N,) int64 indices into `classes`; or (N, C) int8 for several labels an image,
             with 1 present, 0 absent and -1 ignored; or None.
+        groups: (N,) integers, equal for images that belong together (one patient, site or
+            video) and so stay on one side of a hold-out; or None.
+        pixels: The format of what `load` gives.
     """
 
     classes: tuple[str, ...] = ()
     labels: np.ndarray | None = None
+    groups: np.ndarray | None = None
     max_pixels: int = MAX_PIXELS
+    pixels: PixelFormat = RGB
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -64,14 +83,46 @@ class ImageSet:
         return None
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        """(H, W, 3) uint8 RGB. With `min_side` it may come smaller, but not below that."""
+        """(H, W, channels) levels. With `min_side` it may come smaller, but not below that."""
         data = self.encoded(index)
         if data is None:
             raise SelfsupError(f"{type(self).__name__} must define `load` or `encoded`.")
         return decode(data, min_side, self.max_pixels, name=self.path(index))
 
+    def source(self, index: int) -> Source | None:
+        """The image's file or its bytes, unless the set decodes in a way of its own."""
+        return self.encoded(index) if type(self).load is ImageSet.load else None
+
+    def origin(self, index: int) -> tuple[ImageSet, int]:
+        """The set that really reads this image, and its index there."""
+        return self, index
+
+    def bands(self, index: int) -> Bands:
+        """The image's own values, in all its bands. A subclass's `load` may give those too."""
+        part, own = self.origin(index)
+        if part is not self:
+            return part.bands(own)
+        source = self.source(index)
+        if source is None:
+            return Bands(np.atleast_3d(self.load(index)))
+        return read_bands(source, self.max_pixels, name=self.path(index))
+
+    def is_plain(self, index: int) -> bool:
+        """Whether the image is known to be an 8-bit picture, without decoding it."""
+        source = self.source(index)
+        return self._starts_plain if source is None else is_plain(source, self.path(index))
+
+    @functools.cached_property
+    def _starts_plain(self) -> bool:
+        first = self.bands(0).values
+        return first.dtype == np.uint8 and first.shape[2] in (1, 3)
+
+    def in_format(self, pixels: PixelFormat | None) -> ImageSet:
+        """The same images, for `load` to give as levels of this format."""
+        return self if pixels in (None, self.pixels) else _Formatted(self, pixels or RGB)
+
     def block(self, indices: np.ndarray) -> np.ndarray | None:
-        """These images as one (N, H, W, 3) array, if a single copy from memory gives that."""
+        """These images as one (N, H, W, channels) array, if one copy from memory gives that."""
         return None
 
     def load_many(
@@ -103,6 +154,12 @@ class ImageSet:
         view.labels, view.classes = labels, tuple(classes)
         return view
 
+    def grouped(self, groups: np.ndarray | None) -> ImageSet:
+        """The same images in these groups."""
+        view = Subset(self, np.arange(len(self)))
+        view.groups = groups
+        return view
+
     def sample_sizes(self, count: int = 64) -> np.ndarray:
         """(width, height) rows for the readable images of a fixed sample."""
         chosen = np.random.default_rng(0).choice(len(self), min(count, len(self)), replace=False)
@@ -121,6 +178,43 @@ class ImageSet:
         return int(np.median(self.sample_sizes().min(axis=1)))
 
 
+class Wrapper(ImageSet):
+    """The same images, with the same labels. A subclass loads them in another way."""
+
+    def __init__(self, images: ImageSet) -> None:
+        self._images, self.pixels = images, images.pixels
+        self.labels, self.classes = images.labels, images.classes
+        self.groups, self.max_pixels = images.groups, images.max_pixels
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def path(self, index: int) -> str:
+        return self._images.path(index)
+
+    def origin(self, index: int) -> tuple[ImageSet, int]:
+        return self._images.origin(index)
+
+
+class _Formatted(Wrapper):
+    def __init__(self, images: ImageSet, pixels: PixelFormat) -> None:
+        super().__init__(images)
+        self.pixels = pixels
+
+    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
+        bands = self.bands(index)
+        with blamed_on(self.path(index)):
+            return to_levels(bands, self.pixels)
+
+    def size(self, index: int) -> tuple[int, int]:
+        return self._images.size(index)
+
+    def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
+        found, pixels = self._images.fingerprint(indices), self.pixels
+        scale = pixels.top, pixels.bands, pixels.limits.tolist(), pixels.value_range == WINDOW
+        return found and Fingerprint(digest([found.which, *scale]), found.state)
+
+
 class Subset(ImageSet):
     """Some images of another set."""
 
@@ -128,8 +222,14 @@ class Subset(ImageSet):
     _indices: np.ndarray
 
     def __init__(self, whole: ImageSet, indices: np.ndarray) -> None:
-        self.classes, self.max_pixels = whole.classes, whole.max_pixels
-        self.labels = None if whole.labels is None else np.asarray(whole.labels)[indices]
+        self.classes, self.max_pixels, self.pixels = whole.classes, whole.max_pixels, whole.pixels
+        labels: Any = whole.labels
+        if labels is not None:  # a sparse table of tags has `take` too
+            labels = (labels if hasattr(labels, "take") else np.asarray(labels)).take(
+                indices, axis=0
+            )
+        self.labels = labels
+        self.groups = None if whole.groups is None else np.asarray(whole.groups)[indices]
         self._whole = whole._whole if isinstance(whole, Subset) else whole
         self._indices = whole._indices[indices] if isinstance(whole, Subset) else indices
 
@@ -138,6 +238,9 @@ class Subset(ImageSet):
 
     def path(self, index: int) -> str:
         return self._whole.path(int(self._indices[index]))
+
+    def origin(self, index: int) -> tuple[ImageSet, int]:
+        return self._whole.origin(int(self._indices[index]))
 
     def encoded(self, index: int) -> bytes | None:
         return self._whole.encoded(int(self._indices[index]))
@@ -156,12 +259,16 @@ class Subset(ImageSet):
 
 
 class Chain(ImageSet):
-    """Several sets, one after the other, without labels."""
+    """Several sets, one after the other, without labels. No group spans two of them."""
 
     def __init__(self, parts: Sequence[ImageSet]) -> None:
         self._parts = list(parts)
         self._starts = np.cumsum([0, *map(len, parts)])
-        self.max_pixels = parts[0].max_pixels
+        self.max_pixels, self.pixels = parts[0].max_pixels, parts[0].pixels
+        if any(part.groups is not None for part in parts):
+            self.groups = np.concatenate(
+                [start + _group_numbers(part) for start, part in zip(self._starts, parts)]
+            )
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -182,6 +289,10 @@ class Chain(ImageSet):
     def path(self, index: int) -> str:
         part, own = self._find(index)
         return part.path(own)
+
+    def origin(self, index: int) -> tuple[ImageSet, int]:
+        part, own = self._find(index)
+        return part.origin(own)
 
     def encoded(self, index: int) -> bytes | None:
         part, own = self._find(index)
@@ -204,7 +315,7 @@ class Chain(ImageSet):
             if len(block) == len(indices):
                 return block
             if whole is None:
-                whole = np.empty((len(indices), *block.shape[1:]), np.uint8)
+                whole = np.empty((len(indices), *block.shape[1:]), block.dtype)
             whole[places] = block
         return whole
 
@@ -218,6 +329,13 @@ class Chain(ImageSet):
             digest([order, *(found.which for found in known)]),
             digest(found.state for found in known),
         )
+
+
+def _group_numbers(images: ImageSet) -> np.ndarray:
+    """The groups, numbered from 0. Without groups, each image is its own."""
+    if images.groups is None:
+        return np.arange(len(images))
+    return np.unique(images.groups, return_inverse=True)[1]
 
 
 class FileSet(ImageSet):
@@ -248,17 +366,15 @@ class FileSet(ImageSet):
         name = self._names[index]
         return name if name.startswith("/") else self._shown + name
 
+    def source(self, index: int) -> Source | None:
+        as_files = (type(self).load, type(self).encoded) == (FileSet.load, FileSet.encoded)
+        return self._file(index) if as_files else super().source(index)
+
     def encoded(self, index: int) -> bytes:
-        try:
-            return read_file(self._file(index), self.max_pixels)
-        except UnreadableImage as error:
-            raise UnreadableImage(self.path(index), error.reason) from None
+        return read_file(self._file(index), self.max_pixels, self.path(index))
 
     def size(self, index: int) -> tuple[int, int]:
-        try:
-            return image_size(self._file(index))
-        except UnreadableImage as error:
-            raise UnreadableImage(self.path(index), error.reason) from None
+        return image_size(self._file(index), name=self.path(index))
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint:
         files = list(map(self._file, indices.tolist()))
@@ -266,7 +382,7 @@ class FileSet(ImageSet):
 
 
 class ArraySet(ImageSet):
-    """Images of one size in a uint8 array: (N, H, W) grey or (N, H, W, 3) RGB."""
+    """Images of one size in an array: (N, H, W) or (N, H, W, bands)."""
 
     def __init__(
         self,
@@ -275,9 +391,9 @@ class ArraySet(ImageSet):
         classes: Sequence[str] = (),
         name: str = "array",
     ) -> None:
-        if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (3,)):
+        if pixels.dtype.kind not in "uif" or pixels.ndim not in (3, 4):
             raise SelfsupError(
-                f"Images must be uint8 of shape (N, H, W) or (N, H, W, 3), but {name} is "
+                f"Images must be numbers of shape (N, H, W) or (N, H, W, bands), but {name} is "
                 f"{pixels.dtype} of shape {pixels.shape}."
             )
         self._pixels, self._name = pixels, name
@@ -290,8 +406,13 @@ class ArraySet(ImageSet):
         return f"{self._name}[{index}]"
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        return self.block(np.array([index]))[0]
+        return to_picture(self.bands(index))
 
-    def block(self, indices: np.ndarray) -> np.ndarray:
+    def bands(self, index: int) -> Bands:
+        return Bands(np.atleast_3d(self._pixels[index]).copy())
+
+    def block(self, indices: np.ndarray) -> np.ndarray | None:
+        if self._pixels.dtype != np.uint8 or self._pixels.shape[3:] not in ((), (3,)):
+            return None
         chosen = self._pixels[indices]
         return np.stack([chosen] * 3, axis=3) if chosen.ndim == 3 else np.ascontiguousarray(chosen)

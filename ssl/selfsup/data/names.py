@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 
 EXTENSIONS = (
     *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif"),
-    *("ppm", "pgm", "pbm", "jp2", "avif"),
+    *("ppm", "pgm", "pbm", "jp2", "avif", "mpo", "svs", "ndpi", "btf", "tf8"),
+    *("heic", "heif", "dcm", "dicom", "ima", "npy"),
 )
-_SUFFIXES = tuple(f".{extension}" for extension in EXTENSIONS)
+IMAGE_SUFFIXES = tuple(f".{extension}" for extension in EXTENSIONS)
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".wmv")
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl")
+SHARD_SUFFIXES = (".tar", ".parquet")
+ARCHIVE_SUFFIXES = (".gz", ".tgz", ".xz", ".bz2", ".zst", ".zip", ".7z", ".rar")
 _UNREAD_SUFFIXES = (
-    *(".heic", ".heif", ".jxl", ".dcm", ".exr", ".hdr", ".psd", ".svg", ".tga", ".dng", ".cr2"),
+    *(".jxl", ".exr", ".hdr", ".psd", ".svg", ".tga", ".dng", ".cr2"),
     *(".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
+_SECOND_CHOICES = (*_UNREAD_SUFFIXES, ".heic", ".heif", ".dcm", ".dicom", ".ima", ".npy")
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _SPLITS = {
     "train": "train",
@@ -27,15 +35,57 @@ _SPLITS = {
     "unlabeled": "unlabelled",
     "unlabelled": "unlabelled",
 }
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train[-_]?val|train|val|test)(?:ing|id|idation)?(?:set)?(?![a-z])"
+)
+_TABLE_FOLDER = re.compile(
+    r"meta(data)?|anno(tations?)?|labels?|splits?|lists?|eval|imagesets|.*ground.?truths?", re.I
+)
+_IMAGE_FOLDER = re.compile(r"(jpeg|png)?images?|imgs?", re.I)
+_PAPER = re.compile(r"readme|licen[cs]e|citation|copying|changelog|.*\.(md|pdf|html?|bib)$", re.I)
 
 
 def is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_unread_picture(name: str) -> bool:
     """Whether a file is a picture of a type that selfsup cannot decode."""
     return name.lower().endswith(_UNREAD_SUFFIXES)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def is_paper(name: str) -> bool:
+    """Whether a file is about a set, such as its licence, or is the archive that it came in."""
+    is_about = bool(_PAPER.match(name)) and not is_image_name(name)
+    return is_about or name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def preferred(listed: list[str]) -> list[str]:
+    """A folder's files, less the raw file, HEIC or array that lies beside a JPEG of its name."""
+    second = {name for name in listed if name.lower().endswith(_SECOND_CHOICES)}
+    if not second:
+        return listed
+    first = {
+        name.rpartition(".")[0] for name in listed if name not in second and is_image_name(name)
+    }
+    return [name for name in listed if name not in second or name.rpartition(".")[0] not in first]
+
+
+def is_image_folder(name: str) -> bool:
+    return bool(_IMAGE_FOLDER.fullmatch(name))
+
+
+def is_table_folder(name: str) -> bool:
+    """Whether a folder is one in which sets keep their lists, beside that of the images."""
+    return bool(_TABLE_FOLDER.fullmatch(name))
 
 
 def is_hidden(name: str) -> bool:
@@ -46,6 +96,24 @@ def is_hidden(name: str) -> bool:
 def split_name(word: str) -> str | None:
     """The split that a folder, file or cell called `word` stands for, if any."""
     return _SPLITS.get(word.lower())
+
+
+def split_word(name: str) -> str | None:
+    """`train`, `val`, `test` or `trainval` if a name like `instances_val2017` says so."""
+    spellings = (name, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))  # also `trainLabels`
+    words = next(filter(None, (_SPLIT_WORD.findall(each.lower()) for each in spellings)), None)
+    return re.sub("[-_]", "", words[-1]) if words else None
+
+
+def printable(name: str) -> str:
+    """A file's name as valid text, with bytes that are not UTF-8 written as `\\xe9`."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+def group_number(name: str) -> int:
+    """The same for one patient or site in every list of a set."""
+    digest = hashlib.blake2b(name.encode("utf-8", "surrogateescape"), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
 
 
 def class_order(names: Iterable[str]) -> tuple[str, ...]:

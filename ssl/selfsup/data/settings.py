@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from selfsup.storage.pixel_format import PixelFormat
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,18 @@ class DataSettings:
         skip_unreadable_val: Leave unreadable validation images out, which changes the score.
         max_pixels: Largest image, checked before decoding.
         max_annotation_mb: Largest list or annotation file, checked before reading.
+        channels: The bands that the model sees, by index and in this order. None: all.
+        value_range: The (low, high) that the model's input spans, or one such pair a channel.
+            'window': each DICOM file's own. None: found from the images.
+        display: The one or three channels that pictures show. None: the first ones.
+        tile: Cut every image into tiles of this side, at its own resolution.
+        encoding: The text encoding of lists and tables that are not UTF-8.
+        columns: A table's columns by role: `path`, `label` (a name or a list), `split`, `group`.
+        ignore_index: The value in masks that is neither trained on nor scored.
+        frame_interval: Seconds between the frames taken from a video. None: 1, where there are
+            only videos.
+        pixels: The format that `channels`, `value_range`, `display` and the images settle on. It
+            is worked out, and not set in a config.
     """
 
     source: str | Mapping[str, Any] | None = None
@@ -40,6 +54,15 @@ class DataSettings:
     skip_unreadable_val: bool = False
     max_pixels: int = 500_000_000
     max_annotation_mb: float = 4096
+    channels: Sequence[int] | None = None
+    value_range: Sequence[Any] | str | None = None
+    display: Sequence[int] | None = None
+    tile: int | None = None
+    encoding: str | None = None
+    columns: Mapping[str, Any] | None = None
+    ignore_index: int | None = 255
+    frame_interval: float | None = None
+    pixels: PixelFormat | None = None
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> DataSettings:
@@ -55,5 +78,5 @@ def absolute(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
     path = os.path.expanduser(source)
-    is_pattern = path.lower().endswith(".tar") and "://" not in path
+    is_pattern = path.lower().endswith((".tar", ".parquet")) and "://" not in path
     return os.path.abspath(path) if is_pattern or os.path.exists(path) else source

@@ -9,13 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data import detection
-from selfsup.data.folders import all_images
+from selfsup.console import warn_once
+from selfsup.data import holdout, segmentation
+from selfsup.data.detection.splits import DetectionSplits
 from selfsup.data.images import Chain, FileSet, ImageSet
 from selfsup.data.layout import HELD_OUT, UNSPLIT, Layout, class_counts
 from selfsup.data.names import is_image_name
+from selfsup.data.parts import in_parts
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources import detection_images, read_source
+from selfsup.data.sources.folders import all_images
+from selfsup.data.sources.recognise import DETECTION, annotated_with, detection_images, read_source
+from selfsup.data.sources.tables import UnclearTable
 from selfsup.errors import SelfsupError
 
 _UNLABELLED_QUERIES = 10_000
@@ -52,8 +56,7 @@ def open_splits(settings: DataSettings) -> Splits:
     if scored.query_split == "train":
         notes.append("--val-data has no labels, so only label-free scores are computed.")
         return Splits(_without(pool, scored.queries, notes), None, scored.queries, "val", notes)
-    train = _without(pool, scored.queries, notes)
-    return Splits(train, scored.bank, scored.queries, scored.query_split, notes)
+    return dataclasses.replace(scored, train=_without(pool, scored.queries, notes), notes=notes)
 
 
 def supervised_splits(settings: DataSettings) -> Splits:
@@ -91,7 +94,7 @@ def split_layout(layout: Layout, settings: DataSettings) -> Splits:
         parts = _hold_out(own, settings, notes)
         if parts:
             extra = layout.splits.get("unlabelled")
-            train = parts[0] if extra is None else Chain([parts[0], extra])
+            train = parts[0] if extra is None else Chain([parts[0], _outside(extra, parts[1])])
             return Splits(train, *parts, "holdout", notes)
     for name, labelled in held_out.items():
         parts = None if labelled.labels is None else _hold_out(labelled, settings, notes)
@@ -138,40 +141,30 @@ def _can_score(bank: ImageSet, queries: ImageSet, name: str, notes: list[str]) -
     return True
 
 
-def _strata(labels: np.ndarray) -> np.ndarray:
-    """A group for each image: its class or, with several, the rarest of them."""
-    if labels.ndim == 1:
-        return labels
-    present = labels == 1
-    by_rarity = np.argsort(present.sum(axis=0), kind="stable")
-    return np.where(present.any(axis=1), present[:, by_rarity].argmax(axis=1) + 1, 0)
-
-
 def _hold_out(
     images: ImageSet, settings: DataSettings, notes: list[str]
 ) -> tuple[ImageSet, ImageSet] | None:
-    """The kept and the held-out part. Each class with two images or more is in both."""
+    """The kept and the held-out part."""
     assert images.labels is not None
-    share = settings.holdout
-    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share < 1:
-        raise SelfsupError(f"data.holdout must be at least 0 and below 1, but is {share!r}.")
-    groups = _strata(images.labels)
-    counts = np.bincount(groups)
-    quota = np.minimum(np.maximum(np.rint(counts * share), share > 0), counts - 1)
-    order = np.random.default_rng(settings.split_seed).permutation(len(images))
-    order = order[np.argsort(groups[order], kind="stable")]
-    place_in_group = np.arange(len(images)) - np.repeat(np.cumsum(counts) - counts, counts)
-    held = np.zeros(len(images), dtype=bool)
-    held[order] = place_in_group < np.repeat(quota, counts)
+    held = holdout.draw(images.labels, images.groups, settings.holdout, settings.split_seed)
+    unit = "images" if images.groups is None else "groups"
     if not held.any():
-        why = "No class has two images" if share else "data.holdout is 0"
+        why = f"No class has two {unit}" if settings.holdout else "data.holdout is 0"
         notes.append(f"{why}, so nothing is held out and the labels are not used.")
         return None
+    how = "by class" if images.groups is None else "by class and in whole groups"
     notes.append(
         f"Held out {int(held.sum()):,} of {len(images):,} labelled images for validation, "
-        f"by class, with seed {settings.split_seed}."
+        f"{how}, with seed {settings.split_seed}."
     )
     return images.subset(np.flatnonzero(~held)), images.subset(np.flatnonzero(held))
+
+
+def _outside(images: ImageSet, held: ImageSet) -> ImageSet:
+    """`images` less those of the groups that are held out."""
+    if images.groups is None or held.groups is None:
+        return images
+    return images.subset(np.flatnonzero(~np.isin(images.groups, held.groups)))
 
 
 def _without(pool: ImageSet, queries: ImageSet, notes: list[str]) -> ImageSet:
@@ -200,15 +193,25 @@ def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
         if not source:
             raise SelfsupError("The list of images is empty.")
         if all(is_image_name(os.fspath(path)) for path in source):
-            return FileSet(source, max_pixels=settings.max_pixels)
+            return in_parts(FileSet(source, max_pixels=settings.max_pixels), settings.tile, [])
         return Chain([open_images(path, settings) for path in source])
-    if detection.is_detection_set(source):
-        parts = detection_images(source, settings).values()
-        paths = dict.fromkeys(part.path(i) for part in parts for i in range(len(part)))
-        return FileSet(paths, max_pixels=settings.max_pixels)
-    layout = read_source(source, settings)
+    parts, kind = None, annotated_with(source, settings)
+    if kind == DETECTION:
+        parts = detection_images(DetectionSplits(source, settings))
+    elif kind and (masked := segmentation.mask_set_images(source, settings, hold_out=False)):
+        parts = masked[0]
+    if parts is not None:
+        paths = dict.fromkeys(part.path(i) for part in parts.values() for i in range(len(part)))
+        return in_parts(FileSet(paths, max_pixels=settings.max_pixels), settings.tile, [])
+    try:
+        layout = read_source(source, settings)
+    except UnclearTable as error:
+        if settings.columns:
+            raise
+        warn_once(f"The images are read without labels. {error}")
+        return in_parts(all_images(os.path.expanduser(source), settings), settings.tile, [])
     if layout.partial:
-        everything = all_images(os.path.expanduser(source), settings.max_pixels)
+        everything = in_parts(all_images(os.path.expanduser(source), settings), settings.tile, [])
         if len(everything) > sum(map(len, layout.splits.values())):
             return everything
     sets = list(layout.splits.values())

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from selfsup.console import progress
-from selfsup.data.decode import UnreadableImage
+from selfsup.data.pixels.decode import UnreadableImage
 
 T = TypeVar("T")
 

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from selfsup.data.decode import UnreadableImage
 from selfsup.data.images import ImageSet, Indices
+from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.errors import SelfsupError
 
 _STAND_INS = 200
 
 
 def load_training_images(
-    images: ImageSet, indices: Indices, min_side: int | None = None
+    images: ImageSet, indices: Indices, min_side: int | None = None, stack: bool = True
 ) -> tuple[Sequence[np.ndarray] | np.ndarray, np.ndarray, list[tuple[str, str]]]:
     """The images, the indices they really have, and (path, reason) for each one replaced.
 
     A stand-in depends only on the index it replaces, so every worker and every resumed run
-    picks the same one.
+    picks the same one. Without `stack` they are never copied into one array.
     """
     used = np.array(indices, dtype=np.int64)
-    block = images.block(used)
+    block = images.block(used) if stack else None
     if block is not None:
         return block, used, []
     loaded, skipped = [], []

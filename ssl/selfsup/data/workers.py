@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing
 import os
 import signal
-import threading
-import time
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
+from multiprocessing.context import BaseContext
+
+from selfsup.ops.orphans import exit_with
 
 STOP_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
@@ -26,23 +31,31 @@ def default_workers(device_type: str) -> int:
     return cores // 8 if device_type == "cpu" else min(16, max(1, cores - 1))
 
 
-def exit_with(parent: int) -> None:
-    """End this process as soon as `parent` is gone, so that a killed job leaves no orphans."""
+@contextlib.contextmanager
+def starting_workers() -> Iterator[BaseContext]:
+    """The context to start workers in, while they are kept deaf to stop signals.
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
+    A terminal or a scheduler signals every process of the job. Workers have to outlast that from
+    their first moment, because the training process still needs a batch before it can save. A fork
+    server would not, and would outlive a killed run, so workers are spawned in its place.
+    """
+    method = multiprocessing.get_start_method(allow_none=True)
+    forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        if not forks:
+            resource_tracker.ensure_running()  # which unblocks the signals
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        yield multiprocessing.get_context("fork" if forks else "spawn")
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
-
-def start_worker(_: int) -> None:
+def start_worker(parent: int, _: int) -> None:
     import cv2
 
     cv2.setNumThreads(0)
-    # A terminal or a scheduler signals every process of the job. Workers have to outlast
-    # that, because the training process still needs a batch before it can save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    exit_with(os.getppid())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    exit_with(parent)

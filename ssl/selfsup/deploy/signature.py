@@ -1,9 +1,8 @@
-"""What a model file takes and gives, whoever made it."""
+"""Reading an ONNX file and its ports."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,59 +10,10 @@ import numpy as np
 
 from selfsup.deploy import libraries
 from selfsup.errors import SelfsupError
+from selfsup.tasks.ports import Port, Signature
 
 METADATA_KEY = "selfsup"
 _QUANTISED = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output. A dimension that is chosen at run time is None."""
-
-    name: str
-    shape: tuple[int | None, ...]
-    dtype: str = "float32"
-
-    def __str__(self) -> str:
-        return f"{self.name} ({', '.join('?' if n is None else str(n) for n in self.shape)})"
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The ports of a model, the precision it is stored in and the description it embeds."""
-
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    precision: str = "fp32"
-    embedded: dict[str, Any] | None = None
-
-    @property
-    def image(self) -> Port:
-        """The input that takes pictures: four dimensions, with one or three channels."""
-        ports = [port for port in self.inputs if len(port.shape) == 4]
-        for channels in ({3}, {1}, {None}):
-            for port in ports:
-                if channels & {port.shape[1], port.shape[3]}:
-                    return port
-        raise SelfsupError(
-            "This is not an image model: no input is (N, 3, H, W) or (N, H, W, 3). "
-            f"It takes: {', '.join(map(str, self.inputs)) or 'nothing'}."
-        )
-
-    @property
-    def channels_last(self) -> bool:
-        shape = self.image.shape
-        return shape[1] not in (1, 3) and shape[3] in (1, 3)
-
-    @property
-    def batch_size(self) -> int | None:
-        return self.image.shape[0]
-
-    @property
-    def size(self) -> tuple[int | None, int | None]:
-        """Height and width."""
-        shape = self.image.shape
-        return (shape[1], shape[2]) if self.channels_last else (shape[2], shape[3])
 
 
 def load_graph(path: Path, weights: bool = True) -> Any:

@@ -9,28 +9,39 @@ from typing import Any
 
 import torch
 
-from selfsup.backbones.build import TRAINING_KEYS, architecture, backbone_spec, build_backbone
-from selfsup.backbones.load import load_backbone
-from selfsup.backbones.model import Model
+from selfsup.backbones.base import Backbone
 from selfsup.console import logger
 from selfsup.data.batches import BatchSet
 from selfsup.data.fingerprints import fingerprints, has_others
+from selfsup.data.formats import continuing
 from selfsup.data.loading import TrainLoader
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits, resolve_settings, supervised_splits
 from selfsup.data.views.dataset import ViewDataset
-from selfsup.data.workers import default_workers
-from selfsup.detection.base import Detector
-from selfsup.engine import distributed
+from selfsup.engine import adapting
+from selfsup.engine.batching import build_loader
 from selfsup.engine.randomness import seed_globally
+from selfsup.engine.training_data import TrainingData
 from selfsup.errors import SelfsupError
-from selfsup.ops.distributed import rank, world_size
+from selfsup.models.build import (
+    FAMILIES,
+    TRAINING_KEYS,
+    architecture,
+    backbone_spec,
+    build_backbone,
+    is_vit,
+)
+from selfsup.models.channels import fit_channels
+from selfsup.models.model import Model
+from selfsup.ops import ranks
+from selfsup.ops.distributed import rank
 from selfsup.registry import BACKBONES, DATASETS, MODELS, argument_names
 from selfsup.storage.checkpoint import plain
+from selfsup.storage.flat import flatten
+from selfsup.storage.pixel_format import RGB
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.tasks.base import task_of
+from selfsup.weights.load import load_backbone
 
-# With batch_size=None on a CPU: 32 images at 224 px, about 3 GB for two views in a ResNet-18.
-_CPU_BATCH_PIXELS = 32 * 224 * 224
 _SHAPELESS = (*TRAINING_KEYS, "drop_path", "token_drop")
 
 
@@ -55,16 +66,20 @@ class _Start:
     spec: dict[str, Any]
     preprocessing: Preprocessing
     state: dict[str, torch.Tensor]
+    training_keys: dict[str, Any]
 
 
 def assemble(
-    config: Mapping[str, Any], device: torch.device, checkpoint: Mapping[str, Any] | None = None
+    config: dict[str, Any], device: torch.device, checkpoint: Mapping[str, Any] | None = None
 ) -> Parts:
-    """Build the parts. With a `checkpoint` the model takes its shape from there."""
+    """Build the parts. With a `checkpoint` the model takes its shape from there.
+
+    What adapting leaves to the weights is settled in `config`.
+    """
     start = None
     if config["weights"] is not None and checkpoint is None:
-        start = distributed.from_first(lambda: _read_start(config["weights"], config["backbone"]))
-    with distributed.together():
+        start = ranks.from_first(lambda: _read_start(config))
+    with ranks.together():
         data = _settings(config, start, checkpoint)
         if checkpoint is None:
             description = _describe(config, data, start)
@@ -74,7 +89,7 @@ def assemble(
         dataset = DATASETS.build(config["train_dataloader"]["dataset"], {"data": data})
         if not isinstance(dataset, BatchSet):
             raise SelfsupError("train_dataloader.dataset must be a selfsup.data.batches.BatchSet.")
-        loader = _loader(config, dataset, data, device)
+        loader = build_loader(config, dataset, data, device)
         wanted = argument_names(MODELS.lookup(description["type"])) or ()
         offered = {"dataset_size": len(dataset), **dataset.model_arguments()}
         drawn = dataset.held_out() if rank() == 0 else None
@@ -90,12 +105,34 @@ def assemble(
         raise SelfsupError(f"{type(model).__name__} must subclass selfsup.Model.")
     if isinstance(dataset, ViewDataset) and checkpoint is None:
         _try_small_views(model, dataset.maker.smallest_side())
+    if not model.preprocessing.pixels.is_rgb:
+        logger.info(f"Pixels: {model.preprocessing.pixels}.")
     if start is not None:
-        model.backbone.load_state_dict(start.state)
+        model.backbone.load_state_dict(fit_channels(start.state, model.backbone))
         model.after_loading_weights()
+        _warn_of_pooling(config["weights"], start, model)
+    if adapting.Adapt.of(config["adapt"]).enable is True:
+        adapting.settle(config, model.backbone, start.preprocessing.channels if start else None)
+    elif start is not None:
         logger.info(f"The backbone starts from {config['weights']}.")
+    if type(model).meet_data is not Model.meet_data:
+        model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.meet_data(TrainingData(config, data, loader, model, device, checkpoint is not None))
     description = plain({**description, "backbone": model.backbone.spec})
     return Parts(data, loader, model, description, held_out)
+
+
+def _warn_of_pooling(weights: str, start: _Start, model: Model) -> None:
+    before, now = (
+        {key: value for key, value in flatten(spec).items() if key.endswith("pool")}
+        for spec in (start.spec, model.backbone.spec)
+    )
+    if before != now and not weights.startswith("random:"):
+        logger.warning(
+            f"{type(model).__name__} takes the mean of the patch tokens as the feature, and "
+            f"{weights} does not. So the run starts from other features than theirs: compare the "
+            "result with those weights in `selfsup probe`."
+        )
 
 
 def _try_small_views(model: Model, side: int) -> None:
@@ -104,7 +141,9 @@ def _try_small_views(model: Model, side: int) -> None:
         return
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            copy.deepcopy(model.backbone).eval()(torch.zeros(1, 3, side, side))
+            copy.deepcopy(model.backbone).eval()(
+                torch.zeros(1, model.preprocessing.channels, side, side)
+            )
     except SelfsupError as error:
         raise SelfsupError(
             f"This recipe's smallest views have {side} px. {error} Their size is set in "
@@ -135,17 +174,28 @@ def _restorable(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
     return {key: saved[key] for key in saved if key == "backbone" or given.get(key) is None}
 
 
-def _read_start(weights: str, asked: str | None) -> _Start:
+def _read_start(config: Mapping[str, Any]) -> _Start:
+    weights, asked, adapt = (
+        config["weights"],
+        config["backbone"],
+        adapting.Adapt.of(config["adapt"]),
+    )
     backbone = load_backbone(weights)
-    if asked is not None:
-        wanted, found = backbone_spec(asked), backbone.spec
-        same_name = all(found.get(key) == value for key, value in wanted.items())
-        if not same_name and _shapes(build_backbone(wanted)) != _shapes(backbone):
-            raise SelfsupError(
-                f"--backbone is {asked}, but {weights} holds a {found.get('name', found['type'])}. "
-                "Leave --backbone out: the weights decide it."
-            )
-    return _Start(architecture(backbone.spec), backbone.preprocessing, backbone.state_dict())
+    if asked is not None and not is_a(backbone, asked):
+        found = backbone.spec
+        raise SelfsupError(
+            f"--backbone is {asked}, but {weights} holds a {found.get('name', found['type'])}. "
+            "Leave --backbone out: the weights decide it."
+        )
+    keys = adapt.training_keys(backbone) if adapt.enable is True else {}
+    return _Start(architecture(backbone.spec), backbone.preprocessing, backbone.state_dict(), keys)
+
+
+def is_a(backbone: Backbone, name: str) -> bool:
+    """Whether `backbone` has the architecture that `--backbone name` asks for."""
+    wanted = backbone_spec(name)
+    same_name = all(backbone.spec.get(key) == value for key, value in wanted.items())
+    return same_name or _shapes(build_backbone(wanted)) == _shapes(backbone)
 
 
 def _shapes(module: torch.nn.Module) -> dict[str, torch.Size]:
@@ -159,19 +209,17 @@ def _settings(
     known = None
     if checkpoint is not None:
         known = Preprocessing.from_dict(checkpoint["model"]["preprocessing"])
+        data = dataclasses.replace(data, pixels=known.pixels)
     elif start is not None and config["train_dataloader"]["dataset"].get("labelled"):
         # A probe should see what the backbone was trained on, if it was.
-        known = None if config["weights"].startswith("random:") else start.preprocessing
+        sizeless = config["weights"].startswith(("random:", "module:"))
+        known = None if sizeless else start.preprocessing
     if known is not None and data.image_size in (None, known.image_size):
         crop_ratio = data.crop_ratio or known.crop_ratio
         data = dataclasses.replace(data, image_size=known.image_size, crop_ratio=crop_ratio)
-    kind = MODELS.lookup(config["model"]["type"])
-    if isinstance(kind, type) and issubclass(kind, Detector):
-        return dataclasses.replace(data, image_size=data.image_size or 640, crop_ratio=1.0)
-    labelled = config["train_dataloader"]["dataset"].get("labelled")
-    for note in (supervised_splits if labelled else open_splits)(data).notes:
-        logger.info(note)
-    return resolve_settings(data)
+    data = task_of(config["model"]).open_data(data, config["train_dataloader"]["dataset"])
+    data = dataclasses.replace(data, pixels=data.pixels or RGB)
+    return continuing(data, start.preprocessing.pixels) if start else data
 
 
 def _describe(
@@ -180,7 +228,7 @@ def _describe(
     description = dict(config["model"])
     recipe = description.get("backbone") or "resnet18"
     recipe = {"type": recipe} if isinstance(recipe, str) else dict(recipe)
-    if isinstance(recipe.get("type"), str) and recipe["type"] != "timm":
+    if isinstance(recipe.get("type"), str) and recipe["type"] not in FAMILIES:
         recipe.update(backbone_spec(recipe["type"]))
     if "zero_init_residual" in recipe:  # a paper recipe's, whose ResNet may have been replaced
         takes = argument_names(BACKBONES.lookup(recipe.get("type"))) or ()
@@ -189,19 +237,28 @@ def _describe(
     spec = recipe
     if start is not None:  # the weights decide the shape, and the config how it trains
         carried = _carried(recipe, start.spec)
-        spec = {**start.spec, **{key: carried[key] for key in carried if key in _SHAPELESS}}
+        own = {key: carried[key] for key in carried if key in _SHAPELESS}
+        spec = {**start.spec, **start.training_keys, **own}
     elif config["backbone"] is not None:
         named = backbone_spec(config["backbone"])
         spec = {**_carried(recipe, named), **named}
     assert data.image_size is not None
-    if start is None and _is_vit(spec):
+    if start is None and is_vit(spec):
         patch = 16 if data.image_size >= 128 else 8 if data.image_size >= 64 else 4
         spec["patch_size"] = spec.get("patch_size") or patch
         spec["image_size"] = spec.get("image_size") or data.image_size
-    description["backbone"] = spec
+    pixels = data.pixels or RGB
+    spec.pop("in_channels", None)
+    description["backbone"] = (
+        spec if pixels.channels == 3 else {**spec, "in_channels": pixels.channels}
+    )
+    # Some architectures expect their input on a scale of their own.
+    usual = getattr(BACKBONES.lookup(spec["type"]), "preprocessing", None) or Preprocessing()
+    pretrained = start is not None and not config["weights"].startswith("random:")
+    base = (start.preprocessing if start else usual).with_pixels(pixels, pretrained)
     description["preprocessing"] = Preprocessing.from_dict(
         {
-            **(start.preprocessing.to_dict() if start else {}),
+            **base.to_dict(),
             **(description.get("preprocessing") or {}),
             "image_size": data.image_size,
             "crop_ratio": data.crop_ratio,
@@ -218,34 +275,3 @@ def _carried(recipe: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, A
     )
     own = {"type", *(takes or ())} - {*(other_takes or ())}
     return {key: value for key, value in recipe.items() if key not in own}
-
-
-def _is_vit(spec: Mapping[str, Any]) -> bool:
-    return str(spec["type"]).startswith("vit")
-
-
-def _loader(
-    config: Mapping[str, Any], dataset: BatchSet, data: DataSettings, device: torch.device
-) -> TrainLoader:
-    settings = config["train_dataloader"]
-    accumulation = config["optim_wrapper"]["accumulative_counts"]
-    batch_size = settings["batch_size"]
-    if batch_size is None:
-        limit = settings["max_batch_size"]
-        if device.type == "cpu":
-            limit = min(limit, max(4, _CPU_BATCH_PIXELS // (data.image_size or 224) ** 2))
-        # Four steps or more to an epoch, so that dropping the last partial batch costs little.
-        fitting = max(2, len(dataset) // (4 * world_size() * accumulation))
-        batch_size = min(limit, 2 ** (fitting.bit_length() - 1))
-    workers = settings["num_workers"]
-    return TrainLoader(
-        dataset,
-        batch_size,
-        workers=default_workers(device.type) if workers is None else workers,
-        seed=config["randomness"]["seed"],
-        rank=rank(),
-        world_size=world_size(),
-        accumulation=accumulation,
-        pin=device.type == "cuda",
-        timeout=config["timeout"],
-    )

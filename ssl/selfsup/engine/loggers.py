@@ -6,11 +6,15 @@ server is away, so these replace them.
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import logging
+import math
 import os
+import queue
 import re
+import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,29 +24,42 @@ from typing import Any
 import numpy as np
 from mmengine.visualization import BaseVisBackend
 
-from selfsup.console import warn_once
+from selfsup.console import waiting, warn_once
 from selfsup.errors import SelfsupError, missing_extra
 from selfsup.registry import VISBACKENDS, argument_names
 from selfsup.storage.atomic import write_json
 from selfsup.storage.checkpoint import plain
 from selfsup.storage.flat import flatten
 
+_BACKLOG = 10_000  # writes that may wait for a slow server
+_RETRY_AFTER = 60.0  # seconds between attempts to start a logger
+_CLOSING_TIME = 30.0  # seconds that a run's end waits for a logger that gets nothing written
+
 
 class Backend(BaseVisBackend):
-    """Opens its library at the first write, so only the process that logs ever does."""
+    """Writes from a thread of its own, so that training never waits for a server."""
 
     library: str
+    imported: str | None = None
     remedy = ""
 
     def __init__(self, save_dir: str, run_name: str | None = None) -> None:
         super().__init__(str(save_dir))
         if importlib.util.find_spec(self.library) is None:
             raise missing_extra(self.library, self.library)
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        # Not in the thread: a loader worker forked meanwhile would inherit its import locks.
+        importlib.import_module(self.imported or self.library)
         self.folder = Path(save_dir).absolute() / self.library
         self.run_name = run_name or self.folder.parent.name
         self._config: dict[str, Any] = {}
         self._first_new_step: int | None = None
         self._handle: Any = None
+        self._opening = threading.Lock()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._writer: threading.Thread | None = None
+        self._next_start = 0.0
 
     def _open(self) -> Any:
         raise NotImplementedError
@@ -62,29 +79,42 @@ class Backend(BaseVisBackend):
         return self._handle
 
     def _init_env(self) -> None:
-        if self._handle is not None:
-            return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._handle = self._open()
-        except Exception as error:  # each library has errors of its own
-            problem = str(error).rstrip(".")
-            raise SelfsupError(f"Cannot start {self.library}: {problem}. {self.remedy}") from error
+        with self._opening:
+            if self._handle is not None:
+                return
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._handle = self._open()
+            except Exception as error:  # each library has errors of its own
+                problem = str(error).rstrip(".")
+                message = f"Cannot start {self.library}: {problem}. {self.remedy}"
+                raise SelfsupError(message) from error
 
-    def _attempt(self, action: Callable[..., None], *arguments: Any) -> None:
-        try:
-            action(*arguments)
-        except Exception as error:
-            warn_once(
-                f"Writing to {self.library} failed ({type(error).__name__}). "
-                "Training goes on, and metrics.jsonl has every figure."
-            )
+    def _warn(self, problem: str) -> None:
+        warn_once(f"{problem} Training goes on, and metrics.jsonl has every figure.")
+
+    def _work(self, jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+        for job in iter(jobs.get, None):
+            try:
+                if time.monotonic() >= self._next_start:
+                    self._init_env()
+                    job()
+            except SelfsupError as error:
+                self._next_start = time.monotonic() + _RETRY_AFTER
+                self._warn(str(error))
+            except Exception as error:
+                self._warn(f"Writing to {self.library} failed ({type(error).__name__}).")
 
     def _write(self, action: Callable[..., None], *content: Any, step: int) -> None:
         if self._first_new_step is None:
             self._first_new_step = step
-        self._init_env()
-        self._attempt(action, *content, step)
+        if self._writer is None:
+            self._writer = threading.Thread(target=self._work, args=[self._jobs], daemon=True)
+            self._writer.start()
+        if self._jobs.qsize() < _BACKLOG:
+            self._jobs.put(functools.partial(action, *content, step))
+        else:
+            self._warn(f"{self.library} cannot keep up, so it misses some figures.")
 
     def resume_after(self, step: int) -> None:
         """Say, before the first write, that what an earlier run logged after `step` is void."""
@@ -103,12 +133,25 @@ class Backend(BaseVisBackend):
         self._write(self._scalars, values, step=step)
 
     def add_image(self, name: str, image: np.ndarray, step: int = 0, **kwargs: Any) -> None:
-        self._write(self._picture, name, image, step=step)
+        self._write(self._picture, name, np.array(image), step=step)
 
     def close(self, status: str = "finished") -> None:
         """`status` is `finished`, `interrupted` or `failed`."""
-        if self._handle is not None:
-            self._attempt(self._close, status)
+        writer, jobs = self._writer, self._jobs
+        if writer is None:
+            return
+        jobs.put(functools.partial(self._close, status))
+        jobs.put(None)
+        self._writer, self._jobs = None, queue.SimpleQueue()
+        with waiting(f"{self.library} to take the last figures", after=5):
+            left = math.inf
+            while writer.is_alive() and jobs.qsize() < left:
+                left = jobs.qsize()
+                writer.join(_CLOSING_TIME)
+        if writer.is_alive():
+            self._next_start = math.inf  # the thread drops what is left
+            warn_once(f"{self.library} does not answer. metrics.jsonl has the figures it missed.")
+        else:
             self._handle = self._first_new_step = None
 
     def _earlier_id(self) -> str | None:
@@ -125,6 +168,7 @@ class Backend(BaseVisBackend):
 @VISBACKENDS.register_module(["tensorboard", "TensorboardVisBackend"])
 class TensorBoard(Backend):
     library = "tensorboard"
+    imported = "torch.utils.tensorboard"
 
     def _open(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
@@ -161,7 +205,6 @@ class WeightsAndBiases(Backend):
         self.init_kwargs = dict(init_kwargs or {})
 
     def _open(self) -> Any:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         mode = self.init_kwargs.get("mode") or os.environ.get("WANDB_MODE")
@@ -222,7 +265,6 @@ class MLflow(Backend):
         self.tags = dict(tags or {})
 
     def _open(self) -> Any:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -295,3 +337,11 @@ def build_backends(
         taken = argument_names(kind) or {"save_dir"}
         backends.append(VISBACKENDS.build(config, {k: defaults[k] for k in taken & set(defaults)}))
     return backends
+
+
+def close_backends(backends: Sequence[BaseVisBackend], status: str) -> None:
+    for backend in backends:
+        if isinstance(backend, Backend):
+            backend.close(status)
+        else:
+            backend.close()

@@ -3,43 +3,48 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from mmengine.runner import BaseLoop
 from torch import Tensor
 
+from selfsup.console import waiting
 from selfsup.data.loading import TrainLoader
-from selfsup.engine import distributed
-from selfsup.engine.device import to_device
 from selfsup.engine.randomness import seed_globally
 from selfsup.engine.signals import stop_requests
 from selfsup.errors import SelfsupError
+from selfsup.ops import ranks
+from selfsup.ops.device import copied_ahead, to_device
 from selfsup.registry import LOOPS
 
 if TYPE_CHECKING:
     from selfsup.engine.runner import Runner
 
-# Reading a loss waits for the GPU, so there it is checked this many steps at a time.
-_GPU_CHECK_INTERVAL = 25
-_WISHES = ("signal", "save", "report", "skipped", "bad_step")
+_WISHES = ("signal", "save", "report", "skipped", "bad_step", "late", "skip_validation", "overdue")
 
 
 @LOOPS.register_module()
 class TrainLoop(BaseLoop):
-    """Runs for `max_iters` if given, else for `max_epochs`, and can start at any iteration.
+    """Runs for `max_iters` if given, else for `max_epochs` but at least `min_iters`.
+
+    It can start at any iteration. With `minutes`, the runner's `Budget` sets the length once
+    `before_train` has been fired.
 
     Besides mmengine's events it fires `between_steps`, when all work for a step (its epoch's end
     included) is done and the counters have moved on. Only a checkpoint taken then is exact.
+    Of an iteration in several passes, hooks see the last batch and the mean outputs.
     `before_pause` comes before an early return, and `before_finish` before `after_train`.
 
     Attributes:
         wishes: What this process wants all to do, such as `save`. Any hook may add to it.
         agreed: The wishes of all processes, as of the current step.
         stop_at_iter: Save and return after this iteration, as if preempted.
+        end_at_iter: End the run after this iteration, wherever its schedule stands.
         paused: Whether the loop returned before the run's end.
     """
 
@@ -53,12 +58,14 @@ class TrainLoop(BaseLoop):
         max_epochs: int | None = None,
         max_iters: int | None = None,
         stop_at_iter: int | None = None,
+        minutes: float | None = None,
+        end_at_iter: int | None = None,
+        min_iters: int = 0,
     ) -> None:
         super().__init__(runner, dataloader)  # type: ignore[arg-type]
         self.steps_per_epoch = len(dataloader)
-        self.max_iters = max_iters or (max_epochs or 0) * self.steps_per_epoch
-        self.max_epochs = math.ceil(self.max_iters / self.steps_per_epoch)
-        self.stop_at_iter = stop_at_iter
+        self.max_iters = max_iters or max(min_iters, (max_epochs or 1) * self.steps_per_epoch)
+        self.minutes, self.stop_at_iter, self.end_at_iter = minutes, stop_at_iter, end_at_iter
         self.epoch = self.iter = 0
         self.stop_training = self.paused = False
         self.wishes: dict[str, int] = {}
@@ -66,10 +73,16 @@ class TrainLoop(BaseLoop):
         self.signal = 0
         self.skipped: list[tuple[str, str]] = []
         self._unchecked: list[Tensor] = []
+        self._log_interval = runner.log_interval
+        self._peers = ", which needs every process" if dataloader.world_size > 1 else ""
+
+    @property
+    def max_epochs(self) -> int:
+        return self.epoch_at(self.max_iters)
 
     @property
     def finished(self) -> bool:
-        return self.iter >= self.max_iters or self.stop_training
+        return self.iter >= min(self.max_iters, self.end_at_iter or math.inf) or self.stop_training
 
     @property
     def stopping(self) -> bool:
@@ -82,9 +95,14 @@ class TrainLoop(BaseLoop):
 
     def run(self) -> torch.nn.Module:
         runner, start = self.runner, self.iter
-        batches = self.dataloader.stream(start, self.max_iters)
-        with stop_requests(self._wish_to_stop), contextlib.closing(batches):
+        with stop_requests(self._wish_to_stop), contextlib.ExitStack() as held:
+            if runner.budget is not None:
+                held.enter_context(runner.budget.pacing(runner))
             runner.call_hook("before_train")
+            if self.minutes is not None:
+                runner.fit_length()
+            batches = copied_ahead(self.dataloader.stream(start, self.max_iters), runner.device)
+            held.callback(batches.close)
             if not self.finished:
                 runner.call_hook("between_steps")
             while not self.finished:
@@ -113,39 +131,62 @@ class TrainLoop(BaseLoop):
         self.wishes["signal"] = number
 
     def _step(self, position: int, batches: Iterator[dict[str, Any]]) -> None:
-        runner, stepper = self.runner, self.runner.optim_wrapper
+        runner = self.runner
         seed_globally(runner.device, runner.seed, runner.rank, self.iter)
         began = time.perf_counter()
-        batch = next(batches)
+        taken = list(itertools.islice(batches, self.dataloader.passes))
         loaded = time.perf_counter()
-        self.skipped = batch.pop("skipped", [])
+        self.skipped = [entry for batch in taken for entry in batch.pop("skipped", [])]
         self.wishes["skipped"] = len(self.skipped)
-        batch = self.dataloader.dataset.finish(to_device(batch, runner.device))
+        taken = [self.prepare(batch) for batch in taken]
+        batch = taken[-1]
         runner.module.progress = self.iter / self.max_iters
         runner.call_hook("before_train_iter", batch_idx=position, data_batch=batch)
-        with stepper.optim_context(runner.model):
-            outputs = runner.model(**batch, mode="loss")
-        stepper.update_params(outputs["loss"])
-        if stepper.should_update():
-            with torch.no_grad():
-                runner.module.after_step()
-        outputs = {key: torch.as_tensor(value).detach() for key, value in outputs.items()}
-        self._agree(outputs["loss"])
+        with waiting(f"iteration {self.iter + 1}{self._peers}", after=60):
+            outputs = self.learn(taken)
+            self._agree(outputs["loss"])
         runner.seconds["data"] += loaded - began
         runner.seconds["training"] += time.perf_counter() - loaded
         runner.call_hook("after_train_iter", batch_idx=position, data_batch=batch, outputs=outputs)
         self.iter += 1
 
+    def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return self.dataloader.dataset.finish(to_device(batch, self.runner.device))
+
+    def learn(self, batches: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
+        """A forward and backward pass for each batch, and the optimiser's step if one is due."""
+        with self.runner.precision.products():
+            return self._learn(batches)
+
+    def _learn(self, batches: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
+        runner, stepper = self.runner, self.runner.optim_wrapper
+        found: dict[str, list[Tensor]] = {}
+        for number, batch in enumerate(batches, 1):
+            last = number == len(batches)
+            synchronise = last and stepper.should_sync()
+            with runner.strategy.forward(synchronise), runner.precision.autocast():
+                outputs = runner.model(**batch, mode="loss")
+            loss = outputs["loss"] / len(batches) if len(batches) > 1 else outputs["loss"]
+            (stepper.update_params if last else stepper.accumulate)(loss)
+            for key, value in outputs.items():
+                found.setdefault(key, []).append(torch.as_tensor(value).detach())
+        if stepper.should_update():
+            with torch.no_grad():
+                runner.module.after_step()
+        return {key: sum(v[1:], v[0]) / len(v) if v[1:] else v[0] for key, v in found.items()}
+
     def _agree(self, loss: Tensor) -> None:
         """The step's one exchange of wishes, so that all processes act on them at the same step."""
         self._unchecked.append(loss)
         step = self.iter + 1
-        if loss.is_cpu or step % _GPU_CHECK_INTERVAL == 0 or step == self.max_iters:
+        # Reading a loss waits for its device, so there it is left to the steps that log anyway.
+        logs = step % self._log_interval == 0 or step % self.steps_per_epoch == 0
+        if loss.is_cpu or logs or step == self.max_iters:
             losses, self._unchecked = torch.stack(self._unchecked).flatten().tolist(), []
             for age, value in enumerate(reversed(losses), 1):
                 if not math.isfinite(value):
                     self.wishes["bad_step"] = age  # the oldest wins, here and among processes
-        values = distributed.largest([self.wishes.pop(name, 0) for name in _WISHES])
+        values = ranks.largest([int(self.wishes.pop(name, 0)) for name in _WISHES])
         self.agreed = dict(zip(_WISHES, values))
         self.signal = self.signal or self.agreed["signal"]
         if self.agreed["bad_step"]:

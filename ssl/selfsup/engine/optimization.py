@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,10 @@ from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 
 from selfsup.errors import SelfsupError, suggest
+from selfsup.models.model import Model
 from selfsup.ops.lars import LARS
+from selfsup.ops.precision import Precision
+from selfsup.ops.shards import is_sharded, placed_like
 from selfsup.registry import OPTIMIZERS, check_keys
 
 OPTIMIZERS.register_module(module=LARS)
@@ -21,7 +23,7 @@ _SCALING_POWERS = {"linear": 1.0, "sqrt": 0.5}
 
 
 class Stepper(OptimWrapper):
-    """mmengine's wrapper, with autocast on any device and no wait for the GPU when clipping."""
+    """mmengine's wrapper, with loss scaling on any device and no wait for the GPU when clipping."""
 
     def __init__(
         self,
@@ -29,26 +31,19 @@ class Stepper(OptimWrapper):
         *,
         accumulative_counts: int,
         clip_grad: Mapping[str, Any] | None,
-        device: torch.device,
-        dtype: torch.dtype | None,
+        precision: Precision,
     ) -> None:
         super().__init__(optimizer, accumulative_counts, dict(clip_grad) if clip_grad else None)
-        self.device, self.dtype = device, dtype
-        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        scales = precision.dtype == torch.float16
+        self.scaler = torch.amp.GradScaler(precision.device_type, enabled=scales)
 
     def initialize_count_status(self, model: nn.Module, init_counts: int, max_counts: int) -> None:
         self._inner_count, self._max_counts = init_counts, max_counts
         self._remainder_counts = max_counts % self._accumulative_counts
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.dtype is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
-
-    @contextlib.contextmanager
-    def optim_context(self, model: nn.Module) -> Iterator[None]:
-        with super().optim_context(model), self.autocast():
-            yield
+    def accumulate(self, loss: Tensor) -> None:
+        """Add the gradients of a pass that is not an iteration's last."""
+        self.scaler.scale(self.scale_loss(loss)).backward()
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         super().backward(self.scaler.scale(loss), **kwargs)
@@ -67,9 +62,38 @@ class Stepper(OptimWrapper):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups = self.optimizer.state_dict()["param_groups"]
-        self.optimizer.load_state_dict({"state": state_dict["state"], "param_groups": groups})
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+
+        def place(value: Any, parameter: Tensor) -> Any:
+            # Fused optimisers take a moment to lie in memory exactly as its parameter does.
+            is_moment = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
+            return placed_like(value, parameter) if is_moment else value
+
+        state = {
+            number: {key: place(value, parameters[number]) for key, value in own.items()}
+            for number, own in state_dict["state"].items()
+        }
+        self.optimizer.load_state_dict({"state": state, "param_groups": groups})
+        _start_momentum(self.optimizer)
         if state_dict["scaler"]:
             self.scaler.load_state_dict(state_dict["scaler"])
+
+
+def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD fails if only some parameters have had a gradient, or its first step is skipped."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+            if optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _fuses(settings: Mapping[str, Any], device_type: str, sharded: bool = False) -> bool:
+    if settings.get("foreach") or settings.get("dampening"):
+        return False
+    if sharded and settings["type"] == "SGD":  # torch has no rule for its kernel on shards
+        return False
+    fused = {"cuda": ("AdamW", "Adam", "SGD"), "cpu": ("AdamW",)}
+    return settings["type"] in fused.get(device_type, ())
 
 
 def rate_factor(scaling: Mapping[str, Any], total_batch: int) -> float:
@@ -101,8 +125,9 @@ def _parameter_groups(
             continue
         own = custom_keys.get(max((k for k in custom_keys if k in name), key=len, default=""), {})
         exempt = not decay_all and (parameter.ndim <= 1 or name.endswith(_EMBEDDINGS))
+        rate = own.get("lr_mult", backbone_mult if name.startswith("backbone.") else 1.0)
         group = {
-            "lr_mult": own.get("lr_mult", backbone_mult if name.startswith("backbone.") else 1.0),
+            "lr_mult": rate * (model.rate_factor(name) if isinstance(model, Model) else 1.0),
             "decay_mult": 0.0 if exempt else own.get("decay_mult", 1.0),
             "fixed_lr": own.get("fixed_lr", False),
             "lars": not exempt,
@@ -128,8 +153,9 @@ def build_optimizer(
         backbone_mult=settings["pretrained_lr_mult"] if pretrained else 1.0,
     )
     defaults: dict[str, Any] = {"params": groups}
-    if settings["optimizer"]["type"] == "AdamW":
-        defaults["fused"] = groups[0]["params"][0].device.type in ("cpu", "cuda")
+    first = groups[0]["params"][0]
+    if _fuses(settings["optimizer"], first.device.type, is_sharded(first)):
+        defaults["fused"] = True
     try:
         optimizer = OPTIMIZERS.build(settings["optimizer"], defaults)
     except (TypeError, ValueError) as error:
@@ -138,4 +164,5 @@ def build_optimizer(
     for group in optimizer.param_groups:
         group["lr"] *= factor * group.pop("lr_mult")
         group["weight_decay"] = group.get("weight_decay", 0.0) * group.pop("decay_mult")
+    _start_momentum(optimizer)
     return optimizer

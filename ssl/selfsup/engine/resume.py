@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.console import logger
-from selfsup.data.tars import expand
+from selfsup.data.store.shard_names import expand
 from selfsup.engine.hooks.build import is_of_type
 from selfsup.engine.loops import TrainLoop
 from selfsup.errors import SelfsupError
@@ -18,6 +18,7 @@ _FIXED = (
     "model",
     "backbone",
     "weights",
+    "adapt",
     "data.source",
     "data.val_source",
     "data.image_size",
@@ -32,6 +33,8 @@ _FIXED = (
     "sync_bn",
 )
 _FREE = ("optim_wrapper.accumulative_counts", "optim_wrapper.clip_grad")
+# How the data is read. Once stated, these are fixed. A run from before they existed may state them.
+_READING = ("columns", "encoding", "frame_interval", "tile", "channels", "value_range")
 # Left out of a resumed run's config, these are the checkpoint's.
 _INHERITED = ("backbone", "weights", "data.source", "data.val_source", "data.image_size")
 
@@ -73,6 +76,9 @@ def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int
         # Paths and names only: a stranger's checkpoint must not choose what gets built.
         if now.get(name) is None and isinstance(then.get(name), str | int):
             now[name] = then.get(name)
+    stated = [name for name in _READING if saved["data"].get(name) is not None]
+    config["data"] |= {n: saved["data"][n] for n in stated if config["data"].get(n) is None}
+    fixed = (*_FIXED, *(f"data.{name}" for name in stated))
     # Without its hook, training would go on from the average and lose the trained weights.
     if "ema" in checkpoint and not any(is_of_type(h, "EMAHook") for h in config["custom_hooks"]):
         before = (h for h in saved["custom_hooks"] if is_of_type(h, "EMAHook"))
@@ -82,15 +88,18 @@ def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int
         key
         for key in {**old, **new}
         if old.get(key) != new.get(key)
-        and _under(key, _FIXED)
+        and _under(key, fixed)
         and not _under(key, _FREE)
         and not _has_moved(key, old.get(key))
     ]
-    if checkpoint["resume"]["world_size"] == world_size:
+    state, loading = checkpoint["resume"], config["train_dataloader"]
+    if "total_batch" not in saved["train_dataloader"]:  # from before recipes had one
+        loading["total_batch"] = None
+    if state["world_size"] == world_size:
         size, counts = "train_dataloader.batch_size", "optim_wrapper.accumulative_counts"
-        old[size] = checkpoint["resume"]["total_batch"] // world_size
-        new[size] = config["train_dataloader"]["batch_size"] = new[size] or old[size]
-        if new[size] * new[counts] != old[size] * old[counts]:
+        old[size] = state.get("batch_size", state["total_batch"] // world_size)
+        new[size] = loading["batch_size"] = new[size] or old[size]
+        if not loading.get("total_batch") and new[size] * new[counts] != old[size] * old[counts]:
             differing += [key for key in (size, counts) if new[key] != old[key]]
     if differing:
         lines = "".join(
@@ -107,7 +116,17 @@ def place(loop: TrainLoop, state: Mapping[str, Any]) -> None:
     """Put `loop` where the saved run stood, and say what has changed since."""
     loader = loop.dataloader
     epoch, step = divmod(state["iter"], state["steps_per_epoch"])
-    if (state["total_batch"], state["steps_per_epoch"]) != (loader.total_batch, len(loader)):
+    counted = map(loop.runner.config["train_cfg"].get, ("max_iters", "min_iters"))
+    # On as many processes and with no stated total, a batch changes only against accumulation.
+    traded = (
+        state["world_size"] == loader.world_size
+        and state["total_batch"] != loader.total_batch
+        and not loop.runner.config["train_dataloader"].get("total_batch")
+    )
+    if loop.max_iters in counted and not traded:  # a length in iterations goes on counting them
+        step = state["iter"]
+        epoch, step = divmod(step - step % loader.accumulation, len(loader))
+    elif (state["total_batch"], state["steps_per_epoch"]) != (loader.total_batch, len(loader)):
         step = min(step * state["total_batch"] // loader.total_batch, len(loader) - 1)
         step -= step % loader.accumulation
     loop.epoch, loop.iter = epoch, epoch * len(loader) + step

@@ -39,6 +39,7 @@ def capture(runner: Runner) -> dict[str, Any]:
         "steps_per_epoch": loop.steps_per_epoch,
         "stop_training": loop.stop_training,
         "images": len(loader.dataset),
+        "batch_size": loader.batch_size,
         "total_batch": loader.total_batch,
         "world_size": loader.world_size,
         "metrics_lines": runner.metrics.lines if runner.metrics else 0,
@@ -52,6 +53,7 @@ def capture(runner: Runner) -> dict[str, Any]:
 def restore(runner: Runner, checkpoint: Mapping[str, Any]) -> None:
     state, loop = checkpoint["resume"], runner.train_loop
     resume.place(loop, state)
+    checkpoint = runner.strategy.scatter(checkpoint)
     runner.call_hook("after_load_checkpoint", checkpoint=checkpoint)
     runner.module.load_state_dict(checkpoint["state_dict"])
     runner.optim_wrapper.load_state_dict(checkpoint["optimizer"])

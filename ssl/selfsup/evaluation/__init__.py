@@ -8,6 +8,7 @@ from selfsup.evaluation import (  # noqa: F401
     few_shot,
     knn,
     label_free,
+    leave_one_out,
     linear,
     svm,
     voc,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from selfsup.console import warn_once
+from selfsup.evaluation.outcomes import Outcomes, accuracy, precision_effects
 
 ROWS = 4096
 _ONEDNN_AVX512 = (
@@ -61,23 +62,27 @@ def rows_by_class(labels: Tensor, rng: np.random.Generator) -> list[Tensor]:
     return list(order[position].split(counts.tolist()))
 
 
+def folds(labels: np.ndarray, groups: np.ndarray | None, count: int, seed: int = 0) -> np.ndarray:
+    """A number below `count` for each image: even within a class, and the same within a group."""
+    units = np.arange(len(labels)) if groups is None else groups
+    _, first, numbers = np.unique(units, return_index=True, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), labels[first]))
+    return np.argsort(order)[numbers] % count
+
+
 def label_ranks(scores: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before the true one in each row. The lower index wins a tie."""
-    labels = labels[:, None]
-    own = scores.gather(1, labels)
-    earlier = torch.arange(scores.shape[1], device=scores.device) < labels
-    return ((scores > own) | ((scores == own) & earlier)).sum(1)
+    """How many classes come before the true one in each row.
+
+    It loses every tie, or the order of the classes' names would decide.
+    """
+    return scores.shape[1] - 1 - (scores < scores.gather(1, labels[:, None])).sum(1)
 
 
-def percent(hits: Tensor) -> float:
-    return 100 * int(hits.sum()) / len(hits) if len(hits) else math.nan
-
-
-def top_k(ranks: Tensor, k: int, classes: int) -> float:
+def top_k(ranks: Tensor, k: int, classes: int, groups: np.ndarray | None = None) -> Outcomes:
     """Top-k accuracy in percent, from `label_ranks`."""
     if classes < k:
         warn_once(f"There are only {classes} classes, so top-{k} accuracy is top-{classes}: 100.")
-    return percent(ranks < k)
+    return accuracy((ranks < k).cpu(), groups)
 
 
 def average_precision(scores: Tensor, truth: Tensor, eleven_points: bool = True) -> float:
@@ -99,7 +104,28 @@ def average_precision(scores: Tensor, truth: Tensor, eleven_points: bool = True)
     return float((precision * found.diff(prepend=found.new_zeros(1))).sum() / found[-1])
 
 
-def mean_average_precision(scores: Tensor, truth: Tensor, eleven_points: bool = True) -> float:
+def mean_average_precision(
+    scores: Tensor, truth: Tensor, eleven_points: bool = True, groups: np.ndarray | None = None
+) -> Outcomes:
     """The mean AP in percent over the columns that have a positive."""
-    each = [average_precision(s, t, eleven_points) for s, t in zip(scores.T, truth.T)]
-    return 100 * float(torch.tensor(each, dtype=torch.float64).nanmean())
+    each, effects = [], np.zeros(len(truth))
+    for guesses, column in zip(scores.T, truth.T):
+        if (column > 0).any():
+            each.append(average_precision(guesses, column, eleven_points))
+            known, present = np.flatnonzero(column >= 0), (column > 0).numpy()
+            effects += precision_effects(guesses.numpy()[known], present[known], known, present)
+    if not each:
+        return Outcomes(math.nan, effects)
+    return Outcomes(100 * float(np.mean(each)), 100 * effects / len(each), groups)
+
+
+def class_outcomes(
+    scores: Tensor, labels: Tensor, groups: np.ndarray | None = None, topk: Iterable[int] = (1, 5)
+) -> dict[str, Outcomes]:
+    """A classifier's `top1`, `top5` and so on, or its `mAP` with several labels an image."""
+    if labels.ndim > 1:
+        return {"mAP": mean_average_precision(scores, labels, False, groups)}
+    # A class that the model does not know is a miss, and so is NaN.
+    known = (labels < scores.shape[1]) & ~scores.isnan().any(1)
+    ranks = label_ranks(scores, labels.long() * known)
+    return {f"top{k}": accuracy(known & (ranks < k), groups) for k in topk}

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
+
+
+class Teacher(NamedTuple):
+    weights: str
+    image_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,9 @@ class Features:
         classes: Class names by index.
         views: Features of two augmented views of the queries. None unless needed.
         device: Where heavy arithmetic should run.
+        query_groups, bank_groups: Numbers shared by images of one patient, site or video.
+        many_views: (views, N, D), of a sample of the queries. None unless needed.
+        teachers: The queries' features under the `teacher` of each evaluator that has one.
     """
 
     queries: Tensor
@@ -30,6 +39,10 @@ class Features:
     classes: Sequence[str] = ()
     views: tuple[Tensor, Tensor] | None = None
     device: str = "cpu"
+    query_groups: np.ndarray | None = None
+    bank_groups: np.ndarray | None = None
+    many_views: Tensor | None = None
+    teachers: Mapping[Teacher, Tensor] = field(default_factory=dict)
 
 
 class Evaluator:
@@ -37,7 +50,7 @@ class Evaluator:
 
     Attributes:
         task: Which pass feeds it: `features`, `detections` or `boxes`.
-        needs: What it wants besides the queries: any of `labels`, `bank` and `views`.
+        needs: What it wants besides the queries: any of `labels`, `bank`, `views`, `many_views`.
     """
 
     task = "features"

@@ -9,6 +9,7 @@ from typing import Any
 
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
+from selfsup.evaluation.outcomes import as_numbers
 from selfsup.registry import EVALUATORS
 
 
@@ -28,7 +29,7 @@ class FunctionEvaluator(Evaluator):
     def __call__(self, data: Any) -> dict[str, float]:
         scores = self.function(data)
         try:
-            return {str(key): float(value) for key, value in scores.items()}
+            return as_numbers(scores)
         except (AttributeError, TypeError, ValueError, RuntimeError):
             raise SelfsupError(
                 f"Evaluator {self.name} must return a dict of numbers, not {scores!r:.80}."
@@ -60,6 +61,7 @@ def _build(spec: Any, labelled: bool) -> Evaluator:
     return built if isinstance(built, Evaluator) else FunctionEvaluator(built, labelled)
 
 
-def default_evaluators(labelled: bool) -> list[Evaluator]:
-    """What a validation runs unless told otherwise."""
-    return build_evaluators(["KNN"] * labelled + ["RankMe", "Spread"])
+def default_evaluators(labelled: bool, few: bool = False) -> list[Evaluator]:
+    """What a validation runs unless told otherwise. `few`: too few labels are held out."""
+    with_labels = ["LeaveOneOut", "KNN"] if few else ["KNN"]
+    return build_evaluators([*(with_labels if labelled else ()), "RankMe", "Spread"])

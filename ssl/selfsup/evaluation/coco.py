@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from selfsup.data.detection.geometry import to_xywh
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.checks import whole
 from selfsup.evaluation.detections import ClassScores, DetectionEvaluator, DetectionResults
+from selfsup.evaluation.outcomes import Measured, precision_effects
 from selfsup.registry import EVALUATORS
 
 # Beyond COCO's largest size range, a box is ignored while it still matches by plain IoU. That is
@@ -50,12 +52,20 @@ class CocoMAP(DetectionEvaluator):
         return scores
 
     def _scores(self, data: DetectionResults, kind: str) -> dict[str, float]:
-        precision, recall = _accumulate(data, kind, self.max_detections)
+        truth, found, order = _tables(data, kind)
+        evaluation = _matched(truth, found, kind, max_dets=[1, 10, self.max_detections])
+        evaluation.accumulate()
+        precision, recall = (np.asarray(evaluation.eval[key]) for key in ("precision", "recall"))
+        all_sizes = {
+            key: getattr(evaluation.params, key)[:1] for key in ("area_rng", "area_rng_lbl")
+        }
+        matches = _matched(truth, found, kind, max_dets=[self.max_detections], **all_sizes)
+        effects = _effects(matches.eval_imgs, order)
         precision = precision[..., -1]  # (IoU, recall, class, size), with all detections
         scores = {
-            "mAP": _mean(precision[..., 0]),
-            "mAP_50": _mean(precision[_AT_50, ..., 0]),
-            "mAP_75": _mean(precision[_AT_75, ..., 0]),
+            "mAP": data.outcomes(_mean(precision[..., 0]), effects),
+            "mAP_50": data.outcomes(_mean(precision[_AT_50, ..., 0]), effects[_AT_50:][:1]),
+            "mAP_75": data.outcomes(_mean(precision[_AT_75, ..., 0]), effects[_AT_75:][:1]),
         }
         scores |= {f"mAP_{size}": _mean(precision[..., i]) for i, size in enumerate("sml", 1)}
         limits = enumerate((1, 10, self.max_detections))
@@ -74,11 +84,48 @@ class CocoMAP(DetectionEvaluator):
                 classes[name] = ClassScores(values, np.linspace(0, 1, own.shape[1]), own[_AT_50])
                 if self.per_class:
                     scores[f"AP_{name}"] = values["AP"]
-        return {f"{kind}_{key}": value for key, value in scores.items()}
+        return Measured({f"{kind}_{key}": value for key, value in scores.items()})
 
 
-def _accumulate(data: DetectionResults, kind: str, limit: int) -> tuple[np.ndarray, np.ndarray]:
-    from hotcoco import COCO, COCOeval
+def _effects(matches: list[dict[str, Any] | None], order: list[int]) -> np.ndarray:
+    """(IoU thresholds, images): each image's effect on the mean AP over the classes."""
+    by_class = collections.defaultdict(list)
+    for match in filter(None, matches):
+        by_class[match["category_id"]].append(match)
+    effects = []
+    for own in by_class.values():
+        images, positives = [order[match["image_id"] - 1] for match in own], np.zeros(len(order))
+        positives[images] = [len(match["gtIgnore"]) - sum(match["gtIgnore"]) for match in own]
+        if positives.any():
+            owners = np.repeat(images, [len(match["dtScores"]) for match in own])
+            scores = np.concatenate([match["dtScores"] for match in own])
+            hits, ignored = (
+                np.hstack([match[key] for match in own]) > 0 for key in ("dtMatches", "dtIgnore")
+            )
+            effects.append(
+                [
+                    precision_effects(scores[kept], hit[kept], owners[kept], positives)
+                    for hit, kept in zip(hits, ~ignored)
+                ]
+            )
+    return np.mean(effects, 0) if effects else np.zeros((0, len(order)))
+
+
+def _matched(truth: Any, found: Any, kind: str, **settings: Any) -> Any:
+    from hotcoco import COCOeval
+
+    evaluation = COCOeval(truth, found, kind)
+    parameters = evaluation.params
+    for key, value in settings.items():
+        setattr(parameters, key, value)
+    evaluation.params = parameters
+    evaluation.evaluate()
+    return evaluation
+
+
+def _tables(data: DetectionResults, kind: str) -> tuple[Any, Any, list[int]]:
+    """The truth and the detections for hotcoco, and the images in the order of their new ids."""
+    from hotcoco import COCO
 
     images, found = data.truth.images, data.detections
     # Ids are renumbered from 1: the tools cannot take text, and mistake an id 0 for "no match".
@@ -119,15 +166,7 @@ def _accumulate(data: DetectionResults, kind: str, limit: int) -> tuple[np.ndarr
     areas = [item.areas for item in found if item.areas is not None]
     if len(areas) == len(found):
         results.update_anns(ids=np.arange(len(rows)) + 1, area=np.concatenate(areas))
-    evaluation = COCOeval(truth, results, kind)
-    parameters = evaluation.params
-    parameters.max_dets = [1, 10, limit]
-    evaluation.params = parameters
-    evaluation.evaluate()
-    evaluation.accumulate()
-    accumulated = evaluation.eval
-    assert accumulated is not None
-    return np.asarray(accumulated["precision"]), np.asarray(accumulated["recall"])
+    return truth, results, order
 
 
 def _sort_key(image_id: int | str) -> tuple[bool, int | str]:

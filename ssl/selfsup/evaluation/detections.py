@@ -16,6 +16,7 @@ from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import whole
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.neighbours import Neighbours
+from selfsup.evaluation.outcomes import Measured, Outcomes, balanced_accuracy
 from selfsup.registry import EVALUATORS
 
 
@@ -38,6 +39,10 @@ class DetectionResults:
     truth: DetectionSet
     detections: Sequence[Detections]
     per_class: dict[str, dict[str, ClassScores]] = field(default_factory=dict)
+
+    def outcomes(self, score: float, effects: list[np.ndarray] | np.ndarray) -> float | Outcomes:
+        """A mean of APs, from each one's `precision_effects`. Without any, the bare score."""
+        return Outcomes(score, np.mean(effects, 0), full=1.0) if len(effects) else score
 
     def save(self, path: str | Path) -> None:
         """Write the detections as COCO results, with the ground truth's ids."""
@@ -102,8 +107,8 @@ class BoxKNN(KNN):
         self.max_images = whole(self, "max_images", max_images)
 
     def score(self, found: Neighbours, bank_labels: Any, data: Features) -> dict[str, float]:
-        scores = {f"box_{k}": v for k, v in super().score(found, bank_labels, data).items()}
+        found_scores = Measured(super().score(found, bank_labels, data))
+        scores = {f"box_{key}": own for key, own in found_scores.outcomes.items()}
         right, truth = self.ranks(found, bank_labels, data, self.ks[0]) == 0, data.query_labels
-        assert truth is not None
-        each = [float(right[truth == label].double().mean()) for label in truth.unique()]
-        return {**scores, "box_knn_balanced": 100 * sum(each) / len(each)}
+        scores["box_knn_balanced"] = balanced_accuracy(right, np.asarray(truth), data.query_groups)
+        return Measured(scores)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from selfsup.console import warn_once
 from selfsup.evaluation import arrays
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, whole, wholes
+from selfsup.evaluation.outcomes import Measured, Outcomes, accuracy
 from selfsup.registry import EVALUATORS
 
 
@@ -52,18 +54,22 @@ class FewShot(Evaluator):
         queries = arrays.unit_rows(data.queries.to(data.device))
         rng = np.random.default_rng(self.seed)
         results = torch.empty(len(self.shots), self.episodes, dtype=torch.float64)
+        effects = np.zeros((len(self.shots), len(truth)))
         for episode in range(self.episodes):
             groups = arrays.rows_by_class(labels, rng)
             drawn = np.sort(rng.permutation(len(groups))[: self.ways]).tolist()
-            asked = torch.isin(truth, classes[drawn]) if self.ways else slice(None)
+            asked: Any = np.isin(truth, classes[drawn]) if self.ways else slice(None)
             for number, shots in enumerate(self.shots):
                 means = [arrays.unit_rows(data.bank[groups[c][:shots]]).mean(0) for c in drawn]
                 cosines = queries[asked] @ arrays.unit_rows(torch.stack(means)).to(data.device).T
-                guesses = classes[drawn][cosines.argmax(1).cpu()]
-                results[number, episode] = arrays.percent(guesses == truth[asked])
-        scores = {}
-        for key, each in zip(keys, results):
+                nearest = (cosines == cosines.amax(1, keepdim=True)).cpu()
+                wanted = classes[drawn] == truth[asked, None]
+                right = accuracy((nearest == wanted).all(1) & wanted.any(1))  # a tie is a miss
+                results[number, episode] = right.score
+                effects[number, asked] += right.effects
+        scores: dict[str, float | Outcomes] = {}
+        for key, each, own in zip(keys, results, effects):
             each = each[~each.isnan()]  # episodes whose classes have no queries
-            scores[key] = float(each.mean())
+            scores[key] = Outcomes(float(each.mean()), own / max(len(each), 1), data.query_groups)
             scores[f"{key}_std"] = float((each - each.mean()).square().mean().sqrt())
-        return scores
+        return Measured(scores)

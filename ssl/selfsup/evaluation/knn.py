@@ -16,6 +16,7 @@ from selfsup.evaluation.approximate import ApproximateIndex, recall
 from selfsup.evaluation.base import Features, ShardedEvaluator
 from selfsup.evaluation.checks import both_labels, class_count, positive, whole, wholes
 from selfsup.evaluation.neighbours import Neighbours, join, nearest
+from selfsup.evaluation.outcomes import Measured, accuracy, balanced_accuracy
 from selfsup.registry import EVALUATORS, check_arguments
 
 _VOTERS = 1024
@@ -123,18 +124,20 @@ class KNN(NeighbourEvaluator):
         return torch.cat([arrays.label_ranks(*block) for block in zip(votes, truth)])
 
     def score(self, found: Neighbours, bank_labels: Tensor, data: Features) -> dict[str, float]:
-        scores, classes = {}, class_count(data)
+        scores, classes, groups = {}, class_count(data), data.query_groups
         for k in self.ks:
             suffix = "" if k == self.ks[0] else f"_k{k}"
             if bank_labels.ndim == 1:
                 ranks = self.ranks(found, bank_labels, data, k)
-                scores[f"knn_top1{suffix}"] = arrays.top_k(ranks, 1, classes)
-                scores[f"knn_top5{suffix}"] = arrays.top_k(ranks, 5, classes)
+                scores[f"knn_top1{suffix}"] = arrays.top_k(ranks, 1, classes, groups)
+                scores[f"knn_top5{suffix}"] = arrays.top_k(ranks, 5, classes, groups)
             else:
                 votes = torch.cat(list(self.votes(found, bank_labels, k, classes)))
                 truth = both_labels(self, data, multi_label=True)[1]
-                scores[f"knn_mAP{suffix}"] = arrays.mean_average_precision(votes, truth)
-        return scores
+                scores[f"knn_mAP{suffix}"] = arrays.mean_average_precision(
+                    votes, truth, True, groups
+                )
+        return Measured(scores)
 
 
 @EVALUATORS.register_module()
@@ -154,12 +157,10 @@ class PerClass(KNN):
     def score(self, found: Neighbours, bank_labels: Tensor, data: Features) -> dict[str, float]:
         truth = both_labels(self, data)[1]
         right = self.ranks(found, bank_labels, data, self.ks[0]) == 0
-        each = {label: arrays.percent(right[truth == label]) for label in truth.unique().tolist()}
-        scores = {"balanced_accuracy": sum(each.values()) / len(each)}
-        if self.each_class:
-            for label, accuracy in each.items():
-                name = data.classes[label] if label < len(data.classes) else label
-                scores[f"class_top1_{name}"] = accuracy
+        scores = Measured({"balanced_accuracy": balanced_accuracy(right, truth, data.query_groups)})
+        for label in truth.unique().tolist() if self.each_class else ():
+            name = data.classes[label] if label < len(data.classes) else label
+            scores[f"class_top1_{name}"] = accuracy(right[truth == label]).score
         return scores
 
 
@@ -174,4 +175,5 @@ class Retrieval(NeighbourEvaluator):
 
     def score(self, found: Neighbours, bank_labels: Tensor, data: Features) -> dict[str, float]:
         same = bank_labels[found.rows] == both_labels(self, data)[1][:, None]
-        return {f"recall_at_{k}": arrays.percent(same[:, :k].any(1)) for k in self.ks}
+        groups = data.query_groups
+        return Measured({f"recall_at_{k}": accuracy(same[:, :k].any(1), groups) for k in self.ks})

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 
 import torch
 
 from selfsup.console import warn_once
 from selfsup.evaluation.arrays import ROWS, all_finite, nan_scores, sample_rows, unit_rows
-from selfsup.evaluation.base import Evaluator, Features
+from selfsup.evaluation.base import Evaluator, Features, Teacher
 from selfsup.evaluation.checks import positive, whole
+from selfsup.evaluation.neighbours import nearest
 from selfsup.registry import EVALUATORS
+
+
+def _effective_rank(values: torch.Tensor) -> float:
+    if not values.any():
+        return 0.0
+    shares = values / values.sum() + 1e-7
+    return math.exp(-(shares * shares.log()).sum())
 
 
 class _OfQueries(Evaluator):
@@ -44,11 +53,7 @@ class RankMe(_OfQueries):
         for block in tall.split(ROWS):
             block = block.double()
             gram.addmm_(block.T, block)
-        singular = torch.linalg.eigvalsh(gram).clamp_min(0).sqrt()
-        if not singular.any():
-            return 0.0
-        shares = singular / singular.sum() + 1e-7
-        return math.exp(-(shares * shares.log()).sum())
+        return _effective_rank(torch.linalg.eigvalsh(gram).clamp_min(0).sqrt())
 
 
 @EVALUATORS.register_module()
@@ -106,3 +111,70 @@ class Alignment(Evaluator):
             return nan_scores(["alignment"])
         first, second = map(unit_rows, data.views)
         return {"alignment": float((first - second).norm(dim=1).pow(self.alpha).mean())}
+
+
+@EVALUATORS.register_module()
+class LiDAR(Evaluator):
+    """The effective rank of the LDA matrix whose classes are images (Thilak et al., 2024).
+
+    Args:
+        delta: Added to the views' covariance, as a share of the features' mean variance.
+    """
+
+    needs = frozenset({"many_views"})
+
+    def __init__(self, delta: float = 1e-4) -> None:
+        self.delta = positive(self, "delta", delta)
+
+    def __call__(self, data: Features) -> dict[str, float]:
+        assert data.many_views is not None
+        if not all_finite(data.many_views):
+            return nan_scores(["lidar"])
+        views = data.many_views.double()
+        means = views.mean(0)
+        between, within = means - means.mean(0), (views - means).flatten(0, 1)
+        covariance = within.T @ within / (len(within) - len(means))
+        covariance.diagonal().add_(self.delta * views.flatten(0, 1).var(0).mean() + 1e-300)
+        # Images by images, it has the eigenvalues of the paper's features-by-features matrix.
+        gram = between @ torch.linalg.solve(covariance, between.T)
+        return {"lidar": _effective_rank(torch.linalg.eigvalsh(gram).clamp_min(0))}
+
+
+@EVALUATORS.register_module()
+class ViewMatch(Evaluator):
+    """How often, in percent, a view's nearest among one other view of each image is its own."""
+
+    needs = frozenset({"many_views"})
+
+    def __call__(self, data: Features) -> dict[str, float]:
+        assert data.many_views is not None
+        if not all_finite(data.many_views):
+            return nan_scores(["view_match"])
+        views = unit_rows(data.many_views.flatten(0, 1)).view_as(data.many_views)
+        cosines = views @ views.roll(1, 0).mT
+        alone = (cosines >= cosines.diagonal(0, 1, 2)[..., None]).sum(2) == 1
+        return {"view_match": 100 * float(alone.double().mean())}
+
+
+@EVALUATORS.register_module()
+class TeacherAgreement(_OfQueries):
+    """The percentage of each image's k nearest that are also its k nearest for a `teacher`.
+
+    Args:
+        teacher: Any WEIGHTS but an ONNX file. Its features are computed once.
+        image_size: For the teacher. None: the size that it was trained at.
+    """
+
+    key = "teacher_agreement"
+
+    def __init__(self, teacher: str, image_size: int | None = None, k: int = 20) -> None:
+        size = None if image_size is None else whole(self, "image_size", image_size)
+        self.teacher, self.k = Teacher(os.fspath(teacher), size), whole(self, "k", k)
+
+    def measure(self, data: Features) -> float:
+        k = min(self.k, len(data.queries) - 1)
+        ours, theirs = (
+            nearest(features, features, k + 1, device=data.device).rows[:, 1:]
+            for features in (data.queries, data.teachers[self.teacher])
+        )
+        return 100 * float((ours[:, :, None] == theirs[:, None]).any(2).double().mean())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +15,9 @@ from selfsup.console import progress
 from selfsup.evaluation import arrays
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, positive, positives, whole
+from selfsup.evaluation.leave_one_out import INFLATION, pooled_groups
 from selfsup.evaluation.logistic import Linear, Samples, Solver, Standardiser
+from selfsup.evaluation.outcomes import Measured, accuracy
 from selfsup.registry import EVALUATORS
 
 _ENOUGH_FOR_ACCURACY = 100
@@ -31,6 +35,7 @@ class LinearProbe(Evaluator):
         holdout: The share of each class in the bank that chooses among them.
         max_iter: L-BFGS steps for one fit.
         tolerance: A fit ends when no entry of the preconditioned gradient is larger.
+        shrink: See `Standardiser`. In a small bank, units that rarely fire get huge without it.
     """
 
     def __init__(
@@ -40,12 +45,14 @@ class LinearProbe(Evaluator):
         max_iter: int = 200,
         tolerance: float = 1e-3,
         seed: int = 0,
+        shrink: int = 0,
     ) -> None:
         self.costs = positives(self, "costs", costs)
         self.holdout = positive(self, "holdout", holdout, below=1)
         self.max_iter = whole(self, "max_iter", max_iter)
         self.tolerance = positive(self, "tolerance", tolerance)
         self.seed = whole(self, "seed", seed, least=0)
+        self.shrink = whole(self, "shrink", shrink, least=0)
 
     def split(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The bank rows to fit on and to choose with. Every class keeps one to fit on."""
@@ -61,20 +68,46 @@ class LinearProbe(Evaluator):
         if not arrays.all_finite(data.queries, data.bank):
             return arrays.nan_scores(["linear_top1", "linear_top5", "linear_cost"])
         classes = class_count(data)
-        standardise = Standardiser(data.bank, data.device)
-        solver = Solver(data.bank, classes, standardise)
-        parts = [Samples(data.bank, labels, r, standardise) for r in self.split(labels) if len(r)]
+        ranks, cost = self._fit_and_rank(
+            data.bank, labels, data.queries, truth, classes, data.device
+        )
+        tops = {
+            f"linear_top{k}": arrays.top_k(ranks, k, classes, data.query_groups) for k in (1, 5)
+        }
+        return Measured({**tops, "linear_cost": cost})
+
+    @torch.no_grad()
+    def fit(
+        self, bank: Tensor, labels: Tensor, classes: int, device: str = "cpu"
+    ) -> tuple[Tensor, Tensor, float]:
+        """The (classes, D) weight and the bias for features as they are, and the chosen cost."""
+        model, standardise, cost = self._fit(bank, labels, classes, device)
+        weight = (model.weight * standardise.scale).cpu()
+        return weight, model.bias[:, 0].cpu() - weight @ standardise.mean.cpu(), cost
+
+    def _fit_and_rank(
+        self,
+        bank: Tensor,
+        labels: Tensor,
+        queries: Tensor,
+        truth: Tensor,
+        classes: int,
+        device: str,
+    ) -> tuple[Tensor, float]:
+        model, standardise, cost = self._fit(bank, labels, classes, device)
+        return _ranks(model, Samples(queries, truth, torch.arange(len(truth)), standardise)), cost
+
+    def _fit(
+        self, bank: Tensor, labels: Tensor, classes: int, device: str
+    ) -> tuple[Linear, Standardiser, float]:
+        standardise = Standardiser(bank, device, self.shrink)
+        solver = Solver(bank, classes, standardise)
+        parts = [Samples(bank, labels, r, standardise) for r in self.split(labels) if len(r)]
         # A bank of one image a class has nothing to choose with, and takes the middle cost.
         cost, model = self.costs[len(self.costs) // 2], solver.zero()
         if len(self.costs) > 1 and len(parts) > 1:
             cost, model = self._sweep(solver, *parts)
-        model = solver.fit(parts, cost, model, self.max_iter, self.tolerance)
-        ranks = _ranks(model, Samples(data.queries, truth, torch.arange(len(truth)), standardise))
-        return {
-            "linear_top1": arrays.top_k(ranks, 1, classes),
-            "linear_top5": arrays.top_k(ranks, 5, classes),
-            "linear_cost": cost,
-        }
+        return solver.fit(parts, cost, model, self.max_iter, self.tolerance), standardise, cost
 
     def _sweep(self, solver: Solver, fitted: Samples, held: Samples) -> tuple[float, Linear]:
         """Each fit starts from the last. Log loss settles a tie, and alone judges a few images.
@@ -91,6 +124,36 @@ class LinearProbe(Evaluator):
                 best = (quality, cost, model)
         assert best is not None
         return best[1:]
+
+
+@EVALUATORS.register_module()
+class LinearCV(LinearProbe):
+    """`linear_cv_top1`: `LinearProbe` cross-validated over the bank and the queries together.
+
+    Classes are spread evenly over the folds, and a group lies in one.
+    """
+
+    def __init__(self, folds: int = 5, shrink: int = 30, **linear: Any) -> None:
+        super().__init__(shrink=shrink, **linear)
+        self.folds = whole(self, "folds", folds, least=2)
+
+    @torch.no_grad()
+    def __call__(self, data: Features) -> dict[str, float]:
+        labels, groups = torch.cat(both_labels(self, data)), pooled_groups(data)
+        assert data.bank is not None
+        if not arrays.all_finite(data.queries, data.bank):
+            return arrays.nan_scores(["linear_cv_top1"])
+        points = torch.cat([data.bank.float(), data.queries])
+        folds = arrays.folds(labels.numpy(), groups, self.folds, self.seed)
+        right = torch.zeros(len(labels), dtype=torch.bool)
+        for held in (torch.from_numpy(folds == fold) for fold in np.unique(folds)):
+            if not held.all():
+                parts = points[~held], labels[~held], points[held], labels[held]
+                right[held] = (
+                    self._fit_and_rank(*parts, class_count(data), data.device)[0].cpu() == 0
+                )
+        found = dataclasses.replace(accuracy(right, groups), inflation=INFLATION)
+        return Measured({"linear_cv_top1": found})
 
 
 def _ranks(model: Linear, samples: Samples) -> Tensor:

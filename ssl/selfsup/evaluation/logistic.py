@@ -26,9 +26,12 @@ class Linear(NamedTuple):
 
 
 class Standardiser:
-    """Gives features the zero mean and unit variance that they have over `bank`."""
+    """Gives features the zero mean and unit variance that they have over `bank`.
 
-    def __init__(self, bank: Tensor, device: str) -> None:
+    With `shrink`, each variance moves towards their mean, as if that many more images had it.
+    """
+
+    def __init__(self, bank: Tensor, device: str, shrink: int = 0) -> None:
         self.device = device
         origin = bank[0].double()  # sums taken around it lose nothing to a large mean
         sums, squares = torch.zeros_like(origin), torch.zeros_like(origin)
@@ -39,6 +42,7 @@ class Standardiser:
         mean = origin + sums / len(bank)
         std = (squares / len(bank) - (sums / len(bank)).square()).clamp_min(0).sqrt()
         varies = std > (1e-6 * mean.abs()).clamp_min(1e-30)  # anything less is rounding
+        std = std.square().lerp(std.square().mean(), shrink / (shrink + len(bank))).sqrt()
         self.mean = mean.float().to(device)
         self.scale = torch.where(varies, 1 / std, 0).float().to(device)
 
@@ -106,7 +110,7 @@ class Solver:
             loss, slope = _loss_and_gradient(model, parts)
             weight_slope = (slope.weight / count + decay * model.weight) @ self._axes
             step.grad = torch.cat([weight_slope * scales, slope.bias * (bias_scale / count)], 1)
-            return loss / count + decay / 2 * model.weight.double().square().sum()
+            return loss / count + decay / 2 * _exact_sum(model.weight.square())
 
         torch.optim.LBFGS(
             [step],
@@ -127,9 +131,14 @@ def _loss_and_gradient(model: Linear, parts: list[Samples]) -> tuple[Tensor, Lin
         for block, labels in part:
             log_p = model.logits(block).log_softmax(0)
             own = log_p.gather(0, labels[None])
-            losses.append(own.sum(dtype=torch.float64))
+            losses.append(own[0])
             # The floor keeps denormal numbers, which are very slow, out of the product.
             error = log_p.clamp_min_(-40).exp_().scatter_(0, labels[None], own.expm1())
             slope.weight.addmm_(error, block)
             slope.bias.add_(error.sum(1, keepdim=True))
-    return -torch.stack(losses).sum(), slope
+    return -_exact_sum(torch.cat(losses)), slope
+
+
+def _exact_sum(values: Tensor) -> Tensor:
+    """In float64, which the line search needs and Apple's GPUs lack."""
+    return values.cpu().sum(dtype=torch.float64)

@@ -1,10 +1,15 @@
-"""Whether two sets of scores differ by more than their seeds do."""
+"""Whether two sets of runs differ by more than their seeds and the scored images explain."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from selfsup.evaluation.outcomes import Measured, Outcomes, compare
 
 
 def difference_margin(first: Sequence[float], second: Sequence[float]) -> float | None:
@@ -21,9 +26,45 @@ def difference_margin(first: Sequence[float], second: Sequence[float]) -> float 
     return float(t.ppf(0.975, freedom)) * math.sqrt(variance)
 
 
+def against(
+    first: Sequence[Measured], second: Sequence[Measured], key: str
+) -> tuple[float, float | None, str]:
+    """The difference of two means over seeds, half its 95% interval, and the verdict."""
+    values = [[run[key] for run in runs] for runs in (first, second)]
+    difference = statistics.fmean(values[0]) - statistics.fmean(values[1])
+    margin = difference_margin(*values)
+    if margin is not None and all(key in run.outcomes for run in (*first, *second)):
+        margin = math.hypot(margin, compare(_mean(first, key), _mean(second, key)).margin())
+    return difference, margin, verdict(difference, margin)
+
+
+def _mean(runs: Sequence[Measured], key: str) -> Outcomes:
+    own = [run.outcomes[key] for run in runs]
+    return Outcomes(0.0, np.mean([each.effects for each in own], 0), own[0].groups)
+
+
+def stored(scores: Measured, keys: Sequence[str]) -> dict[str, Any]:
+    """The outcomes of those `keys` that have any, as JSON can hold them."""
+    found = {key: scores.outcomes[key] for key in keys if key in scores.outcomes}
+    return {
+        key: [own.effects.tolist(), None if own.groups is None else own.groups.tolist()]
+        for key, own in found.items()
+    }
+
+
+def restored(scores: dict[str, float], effects: dict[str, Any]) -> Measured:
+    """`scores`, with as much of their outcomes as `against` needs. JSON has null for NaN."""
+    whole = Measured({key: math.nan if value is None else value for key, value in scores.items()})
+    for key, (own, groups) in effects.items():
+        whole.outcomes[key] = Outcomes(
+            whole[key], np.array(own, float), groups and np.array(groups)
+        )
+    return whole
+
+
 def verdict(difference: float, margin: float | None) -> str:
     if margin is None:
         return "one seed: noise unknown"
-    if abs(difference) <= margin:
+    if not abs(difference) > margin:
         return "within noise"
     return "better" if difference > 0 else "worse"

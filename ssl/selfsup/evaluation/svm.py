@@ -13,6 +13,7 @@ from selfsup.console import progress
 from selfsup.evaluation import arrays
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, positives, whole
+from selfsup.evaluation.outcomes import Measured, accuracy
 from selfsup.registry import EVALUATORS
 
 
@@ -66,15 +67,18 @@ class LinearSVM(Evaluator):
             if single and unseen is not None:
                 own, rival = own.where(y == 0, unseen), rival.where(y == 1, rival.maximum(unseen))
         margins = torch.stack(columns, 1)
-        scores = {"svm_mAP": arrays.mean_average_precision(margins, wanted, self.eleven_points)}
+        groups = data.query_groups
+        scores = {
+            "svm_mAP": arrays.mean_average_precision(margins, wanted, self.eleven_points, groups)
+        }
         if single:
             shared = max(zip((own > rival).sum(1).tolist(), self.costs))[1]
             for place, cost in enumerate(chosen):
                 if cost != shared:
                     y = present[:, place].long()
                     margins[:, place] = self._margins(bank, y, shared, queries)
-            scores["svm_top1"] = arrays.percent(margins.argmax(1) == truth)
-        return scores
+            scores["svm_top1"] = accuracy(arrays.label_ranks(margins, truth) == 0, groups)
+        return Measured(scores)
 
     def _cross_validate(self, x: Tensor, y: Tensor) -> tuple[float, Tensor | None]:
         """The best cost and, for each cost, every image's margin when it was held out."""

@@ -9,6 +9,7 @@ from selfsup.data.detection.annotations import LabelledImage
 from selfsup.data.detection.geometry import overlaps
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.detections import ClassScores, DetectionEvaluator, DetectionResults
+from selfsup.evaluation.outcomes import Measured, precision_effects
 from selfsup.registry import EVALUATORS
 
 _HIT, _FALSE, _IGNORED = 1, 0, -1
@@ -36,16 +37,25 @@ class VocMAP(DetectionEvaluator):
     def __call__(self, data: DetectionResults) -> dict[str, float]:
         found = data.detections
         outcomes = np.concatenate([self._match(*pair) for pair in zip(data.truth.images, found)])
-        order = np.argsort(-np.concatenate([item.scores for item in found]), kind="stable")
+        confidences = np.concatenate([item.scores for item in found])
+        order = np.argsort(-confidences, kind="stable")
         outcomes, labels = outcomes[order], np.concatenate([item.labels for item in found])[order]
+        owners = np.repeat(np.arange(len(found)), [len(item) for item in found])[order]
+        wanted = [image.labels[image.counted] for image in data.truth.images]
+        holders = np.repeat(np.arange(len(wanted)), [len(each) for each in wanted])
+        truth, effects = np.concatenate(wanted), []
         classes = data.per_class["voc"] = {}
         for label, (name, count) in enumerate(zip(data.truth.classes, data.truth.class_counts())):
             if count:
-                classes[name] = _curve(outcomes[(labels == label) & (outcomes != _IGNORED)], count)
-        scores = {
-            f"voc_m{key}": float(np.mean([own.scores[key] for own in classes.values()]))
-            for key in ("AP", "AP_11point")
-        }
+                own = (labels == label) & (outcomes != _IGNORED)
+                classes[name] = _curve(outcomes[own], count)
+                positives = np.bincount(holders[truth == label], minlength=len(found))
+                guesses = confidences[order[own]], outcomes[own], owners[own]
+                effects.append(precision_effects(*guesses, positives))
+        scores = Measured()
+        for key in ("AP", "AP_11point"):
+            mean = float(np.mean([own.scores[key] for own in classes.values()]))
+            scores |= {f"voc_m{key}": data.outcomes(mean, effects)}
         if self.per_class:
             scores |= {f"voc_AP_{name}": own.scores["AP"] for name, own in classes.items()}
         return scores

@@ -13,7 +13,7 @@ from selfsup.methods.base import (
     check_sizes,
     check_weights,
 )
-from selfsup.methods.heads import mlp
+from selfsup.models.heads import mlp
 from selfsup.ops.distributed import (
     gather,
 )
@@ -37,6 +37,7 @@ class BarlowTwins(Method):
     Args:
         redundancy_weight: The paper's lambda.
         loss_scale: A factor on the whole loss, which is a sum over dimensions and so is large.
+        bias_rate: A factor on the learning rate of norms and biases.
     """
 
     def __init__(
@@ -44,17 +45,23 @@ class BarlowTwins(Method):
         *,
         redundancy_weight: float = 0.005,
         loss_scale: float = 1.0,
+        bias_rate: float = 1.0,
         hidden_dim: int | None = None,
         out_dim: int | None = None,
         **model: Any,
     ) -> None:
         super().__init__(**model)
         check_weights(redundancy_weight=redundancy_weight)
-        check_positive(loss_scale=loss_scale)
+        check_positive(loss_scale=loss_scale, bias_rate=bias_rate)
         check_sizes(hidden_dim=hidden_dim, out_dim=out_dim)
         self.redundancy_weight, self.loss_scale = redundancy_weight, loss_scale
+        self.bias_rate = bias_rate
         hidden, out = self.head_width(hidden_dim), self.head_width(out_dim)
         self.projector = mlp(self.backbone.out_features, hidden, hidden, out)
+
+    def rate_factor(self, name: str) -> float:
+        factor = self.bias_rate if self.get_parameter(name).ndim == 1 else 1.0
+        return factor * super().rate_factor(name)
 
     def loss(self, inputs: Any, labels: Any = None, **extras: Any) -> dict[str, Tensor]:
         z1, z2 = (self.projector(self.backbone(view)) for view in self.views(inputs, 2))

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfsup.backbones.model import Model
 from selfsup.errors import SelfsupError
+from selfsup.models.model import Model
 
 
 class Method(Model):

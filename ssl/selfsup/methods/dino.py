@@ -14,10 +14,10 @@ from selfsup.methods.base import (
     check_sizes,
     encode_views,
 )
-from selfsup.methods.heads import Prototypes, mlp
 from selfsup.methods.teacher import MomentumMethod
+from selfsup.models.heads import Prototypes, mlp
 from selfsup.ops.distributed import (
-    all_reduce_mean,
+    all_reduce_sum,
 )
 from selfsup.ops.losses import (
     swapped_prediction,
@@ -55,9 +55,10 @@ class DINO(MomentumMethod):
         hidden_dim: int | None = None,
         out_dim: int = 256,
         head_norm: bool = True,
+        export: str = "teacher",
         **model: Any,
     ) -> None:
-        super().__init__(momentum=momentum, final_momentum=final_momentum, **model)
+        super().__init__(momentum=momentum, final_momentum=final_momentum, export=export, **model)
         check_positive(temperature=temperature, teacher_temperature=teacher_temperature)
         check_positive(initial_teacher_temperature=initial_teacher_temperature)
         check_shares(temperature_warmup=temperature_warmup, center_momentum=center_momentum)
@@ -67,17 +68,25 @@ class DINO(MomentumMethod):
         self.teacher_temperatures = (initial_teacher_temperature, teacher_temperature)
         self.center_momentum, self.freeze_prototypes = center_momentum, freeze_prototypes
         hidden, count = self.head_width(hidden_dim), self.fit_to_data(prototypes, 1024, share=1.0)
-        widths = (self.backbone.out_features, hidden, hidden, out_dim)
-        self.projector = mlp(*widths, norm=head_norm, activation=nn.GELU)
-        for layer in self.projector:
+        self.head_widths = (self.backbone.out_features, hidden, hidden, out_dim)
+        self.register_buffer("center", torch.zeros(count))
+        self.projector, self.prototypes = self.new_head(head_norm)
+        self.add_teacher("backbone", "projector", "prototypes")
+
+    def new_head(self, norm: bool) -> tuple[nn.Sequential, Prototypes]:
+        projector = mlp(*self.head_widths, norm=norm, activation=nn.GELU)
+        for layer in projector:
             # torch's random biases would outweigh the signal, and all outputs would start alike.
             if isinstance(layer, nn.Linear):
                 nn.init.trunc_normal_(layer.weight, std=0.02)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
-        self.prototypes = Prototypes(out_dim, count)
-        self.register_buffer("center", torch.zeros(count))
-        self.add_teacher("backbone", "projector", "prototypes")
+        return projector, Prototypes(self.head_widths[-1], len(self.center))
+
+    def hold_prototypes(self) -> None:
+        for child in self.children():
+            if isinstance(child, Prototypes):
+                child.frozen = self.progress < self.freeze_prototypes
 
     def teacher_temperature(self) -> float:
         start, end = self.teacher_temperatures
@@ -85,19 +94,24 @@ class DINO(MomentumMethod):
             return end
         return start + (end - start) * self.progress / self.temperature_warmup
 
+    def sharpen(self, scores: Tensor, center: Tensor) -> Tensor:
+        """Targets from the teacher's (M, K) `scores`, towards whose mean `center` then moves."""
+        targets = F.softmax((scores - center) / self.teacher_temperature(), dim=-1)
+        totals = all_reduce_sum(F.pad(scores.sum(0), (0, 1), value=len(scores)))
+        center.lerp_(totals[:-1] / totals[-1], 1 - self.center_momentum)
+        return targets
+
     @torch.no_grad()
     def targets(self, views: list[Tensor]) -> Tensor:
         teacher = self.teacher
         scores = teacher["prototypes"](
             encode_views(teacher["backbone"], teacher["projector"], views)
         )
-        targets = F.softmax((scores - self.center) / self.teacher_temperature(), dim=-1)
-        self.center.lerp_(all_reduce_mean(scores.mean((0, 1))), 1 - self.center_momentum)
-        return targets
+        return self.sharpen(scores.flatten(0, 1), self.center).view_as(scores)
 
     def loss(self, inputs: Any, labels: Any = None, **extras: Any) -> dict[str, Tensor]:
         views = self.views(inputs, 2, or_more=True)
-        self.prototypes.frozen = self.progress < self.freeze_prototypes
+        self.hold_prototypes()
         targets = self.targets(views[:2])
         scores = self.prototypes(encode_views(self.backbone, self.projector, views))
         return {

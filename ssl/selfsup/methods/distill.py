@@ -1,64 +1,62 @@
-"""Feature distillation from a frozen, pretrained teacher, with the cosine loss that AM-RADIO puts
-on pooled features (Ranzinger et al., 2023, arXiv:2312.06709).
+"""Feature distillation from a frozen, pretrained teacher.
+
+The cosine losses on pooled and on patch features are AM-RADIO's (Ranzinger et al., 2023,
+arXiv:2312.06709). The loss on similarities is SEED's (Fang et al., 2021, arXiv:2101.04731).
 """
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from selfsup.backbones.base import Backbone
 from selfsup.console import logger
 from selfsup.errors import SelfsupError
-from selfsup.methods.base import (
-    Method,
-    check_sizes,
-)
+from selfsup.methods.base import Method, check_positive, check_sizes, check_weights
+from selfsup.methods.distill_teacher import FrozenTeacher, TeacherFeatures
+from selfsup.models.fuse import for_inference
+from selfsup.ops import ranks
 from selfsup.ops.losses import mean_cosine
+from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS
-from selfsup.storage.preprocessing import Preprocessing
+from selfsup.weights.load import load_backbone
+
+if TYPE_CHECKING:
+    from selfsup.engine.training_data import TrainingData
+
+__all__ = ["Distill", "FrozenTeacher"]
+
+_SAMPLE = 2048  # images behind the teacher's centre, the anchors and the head's start
 
 
-class FrozenTeacher:
-    """A backbone that is given the student's input at its own size and in its own normalisation.
+@full_precision
+def similarity_loss(
+    predicted: Tensor, targets: Tensor, anchors: Tensor, temperature: float
+) -> Tensor:
+    """The KL divergence between how the teacher and the student rank the unit `anchors`."""
+    student, teacher = (
+        (F.normalize(rows, dim=1) @ anchors.T / temperature).log_softmax(1)
+        for rows in (predicted, targets)
+    )
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
-    It is no `nn.Module`, so it stays out of checkpoints, of the optimiser and of DDP.
-    """
 
-    def __init__(
-        self, backbone: Backbone, student: Preprocessing, size: int | None, device: torch.device
-    ) -> None:
-        self.backbone = backbone.requires_grad_(False).eval()
-        self.backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        own = backbone.preprocessing
-        if size is None:
-            # Half the size a teacher was trained at keeps most of its quality for a quarter of the
-            # cost. The size of a DINOv2 is that of its last epochs only, hence the limit of 224.
-            size = min(own.image_size, max(student.image_size, min(own.image_size, 224) // 2))
-        patch = getattr(backbone, "patch_size", 1)
-        self.size = max(1, round(size / patch)) * patch
-        mean, std, own_mean, own_std = (
-            torch.tensor(values, device=device).view(1, 3, 1, 1)
-            for values in (student.mean, student.std, own.mean, own.std)
-        )
-        self.scale, self.shift = std / own_std, (mean - own_mean) / own_std
-
-    @torch.no_grad()
-    def __call__(self, images: Tensor) -> Tensor:
-        images = images * self.scale + self.shift
-        if images.shape[2:] != (self.size, self.size):
-            shrinks = max(images.shape[2:]) > self.size
-            images = F.interpolate(images, self.size, mode="bicubic", antialias=shrinks)
-        return self.backbone(images)
+def ridge(inputs: Tensor, targets: Tensor, strength: float = 0.1) -> tuple[Tensor, Tensor]:
+    """A linear layer's weight and bias. The penalty is `strength` times the mean eigenvalue."""
+    inputs, targets = inputs.double(), targets.double()
+    centred = inputs - inputs.mean(0)
+    gram = centred.T @ centred
+    gram.diagonal().add_(strength * gram.diagonal().mean() + 1e-12)
+    weight = torch.linalg.solve(gram, centred.T @ targets).T
+    return weight.float(), (targets.mean(0) - weight @ inputs.mean(0)).float()
 
 
 @MODELS.register_module()
 class Distill(Method):
-    """A linear layer on the student's features predicts the teacher's, for the same view.
+    """A linear layer on the student's features predicts the teacher's.
 
     The teacher is opened when training starts, so loading a checkpoint never fetches it.
 
@@ -68,7 +66,16 @@ class Distill(Method):
             size that the teacher was trained at (112 px for most), and no more than that size.
         max_teacher_dim: Outputs of the linear layer, which is made before the teacher is known.
             A narrower teacher uses the first ones.
+        targets: 'view': the teacher's features of the student's own view. 'image': its centred
+            features of the unaugmented image, which are cached. The layer then starts in closed
+            form if the student is pretrained, and the data set must be `indexed`.
+        similarity_weight, temperature: Of `similarity_loss`, which needs 'image' targets.
+        patch_weight: Of a cosine loss between the two feature maps, for dense tasks. The teacher
+            then runs at every step.
     """
+
+    centre: Tensor
+    anchors: Tensor
 
     def __init__(
         self,
@@ -76,30 +83,47 @@ class Distill(Method):
         teacher: str | Path = "hf:facebook/dinov2-small",
         teacher_size: int | None = None,
         max_teacher_dim: int = 2048,
+        targets: str = "view",
+        cosine_weight: float = 1.0,
+        similarity_weight: float = 0.0,
+        temperature: float = 0.07,
+        patch_weight: float = 0.0,
         **model: Any,
     ) -> None:
         super().__init__(**model)
         check_sizes(teacher_size=teacher_size, max_teacher_dim=max_teacher_dim)
+        check_positive(temperature=temperature)
+        check_weights(
+            cosine_weight=cosine_weight,
+            similarity_weight=similarity_weight,
+            patch_weight=patch_weight,
+        )
         if not isinstance(teacher, str | Path) or not teacher:
             raise SelfsupError(
                 f"Distill needs --teacher WEIGHTS, but model.teacher is {teacher!r}."
             )
-        self.teacher_weights, self.teacher_size = str(teacher), teacher_size
+        if targets not in ("view", "image"):
+            raise SelfsupError(f"model.targets must be 'view' or 'image', but is {targets!r}.")
+        if similarity_weight and targets == "view":
+            raise SelfsupError("With model.targets='view', set model.similarity_weight=0.")
+        self.teacher_weights, self.teacher_size, self.targets = str(teacher), teacher_size, targets
+        self.cosine_weight, self.patch_weight = cosine_weight, patch_weight
+        self.similarity_weight, self.temperature = similarity_weight, temperature
         self.projector = nn.Linear(self.backbone.out_features, max_teacher_dim)
+        if patch_weight:
+            # A conv net's last cells are too coarse to say much about places on their own.
+            widths = self.backbone.channels[-1 if self.backbone.has_tokens else -2 :]
+            self.levels, self.patch_projector = len(widths), nn.Linear(sum(widths), max_teacher_dim)
         self._teacher: FrozenTeacher | None = None
+        self._features: TeacherFeatures | None = None
 
     def before_training(self) -> None:
         self._open_teacher()
 
     def _open_teacher(self) -> FrozenTeacher:
-        from selfsup.backbones.load import load_backbone
-
         if self._teacher is not None:
             return self._teacher
-        # Building draws random numbers: the same on every process, and none of training's.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            backbone = load_backbone(self.teacher_weights)
+        backbone = load_backbone(self.teacher_weights)
         if backbone.out_features > self.projector.out_features:
             raise SelfsupError(
                 f"The teacher {self.teacher_weights} has {backbone.out_features} features. "
@@ -110,10 +134,80 @@ class Distill(Method):
         logger.info(f"Teacher: {self.teacher_weights} at {self._teacher.size} px.")
         return self._teacher
 
+    @torch.no_grad()
+    def meet_data(self, data: TrainingData) -> None:
+        with ranks.together():
+            teacher = self._open_teacher()
+        student = for_inference(self.backbone)
+        if data.from_weights and (
+            gap := ranks.from_first(lambda: data.shortfall(teacher, student))
+        ):
+            logger.warning(
+                f"The teacher scores below the student: {gap}. Distilling may do harm. Try another "
+                "--teacher, a larger model.teacher_size, or simclr."
+            )
+        if self.targets == "view":
+            return
+        self._features, sample = TeacherFeatures(teacher, data), data.sample(_SAMPLE)
+        targets = self._features.of(sample).float()
+        readable = targets.any(1)
+        centre = targets[readable].mean(0)
+        anchors = F.normalize(targets[readable] - centre, dim=1)
+        self.register_buffer("centre", centre.to(data.device), persistent=False)
+        self.register_buffer("anchors", anchors.to(data.device), persistent=False)
+        if data.from_weights:
+            inputs = data.map(lambda pixels: data.encode(student, pixels), sample, "student")
+            weight, bias = ranks.from_first(lambda: ridge(inputs[readable], anchors))
+            # A cosine ignores the scale. At that of a fresh layer, the usual rates suit it.
+            scale = self.projector.weight.std().cpu() / weight.std().clamp_min(1e-12)
+            self.projector.weight[: len(weight)] = weight * scale
+            self.projector.bias[: len(bias)] = bias * scale
+
+    def rate_factor(self, name: str) -> float:
+        return 0.1 if self.targets == "image" and name.startswith("projector.") else 1.0
+
     def loss(self, inputs: Any, labels: Any = None, **extras: Any) -> dict[str, Tensor]:
         views, teacher = self.views(inputs, 1, or_more=True), self._open_teacher()
-        targets = torch.cat([teacher(view) for view in views])
-        features = torch.cat([self.backbone(view) for view in views])
-        used = slice(targets.shape[1])
-        predicted = F.linear(features, self.projector.weight[used], self.projector.bias[used])
-        return {"loss": 1 - mean_cosine(predicted, targets)}
+        terms: dict[str, Tensor] = {}
+        if self.patch_weight:
+            features, seen, patches = zip(*map(self._with_patches, views))
+            terms["patch"] = torch.stack(patches).mean()
+        else:
+            features = tuple(self.backbone(view) for view in views)
+            seen = tuple(teacher(view) for view in views if self.targets == "view")
+        targets = torch.cat(seen) if self.targets == "view" else self._of_images(extras, len(views))
+        predicted = _project(self.projector, torch.cat(features), targets.shape[1])
+        terms["cosine"] = 1 - mean_cosine(predicted, targets)
+        if self.similarity_weight:
+            terms["similarity"] = similarity_loss(
+                predicted, targets, self.anchors, self.temperature
+            )
+        loss: Any = sum(getattr(self, f"{name}_weight") * value for name, value in terms.items())
+        return {"loss": loss, **(terms if len(terms) > 1 else {})}
+
+    def _of_images(self, extras: dict[str, Any], views: int) -> Tensor:
+        if self._features is None or "indices" not in extras:
+            raise SelfsupError(
+                "model.targets='image' needs selfsup's Runner and train_dataloader.dataset.indexed"
+                "=True. With a data set of your own, set model.targets='view'."
+            )
+        return (self._features[extras["indices"]].float() - self.centre).repeat(views, 1)
+
+    def _with_patches(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The student's and the teacher's pooled features, and the loss between their maps."""
+        features, maps = self.backbone.features_and_maps(view)
+        pooled, wanted = self._open_teacher().with_patches(view)
+        size = maps[-self.levels].shape[2:]
+        *own, wanted = (
+            F.interpolate(each, size, mode="bilinear") for each in (*maps[-self.levels :], wanted)
+        )
+        cells, wanted = (
+            each.permute(0, 2, 3, 1).flatten(0, 2) for each in (torch.cat(own, 1), wanted)
+        )
+        predicted = _project(self.patch_projector, cells, wanted.shape[1])
+        # What all patches share says nothing about any of them.
+        return features, pooled, 1 - mean_cosine(predicted, wanted - wanted.mean(0))
+
+
+def _project(layer: nn.Linear, rows: Tensor, width: int) -> Tensor:
+    return F.linear(rows, layer.weight[:width], layer.bias[:width])

@@ -9,30 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from selfsup.backbones.vit import Block, ViT
+from selfsup.backbones.base import TokenBackbone
+from selfsup.backbones.positions import sine_positions
+from selfsup.backbones.vit import Block
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import (
     Method,
     check_shares,
     check_sizes,
 )
+from selfsup.methods.masking import require_vit
 from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS
 
 
 def patches(images: Tensor, size: int) -> Tensor:
-    """(N, patches, size * size * 3) in reading order, padded to whole patches as the ViT pads."""
+    """(N, patches, size * size * channels) in reading order, padded as the ViT pads."""
     images = F.pad(images, (0, -images.shape[3] % size, 0, -images.shape[2] % size))
     tiles = images.unfold(2, size, size).unfold(3, size, size)
     return tiles.permute(0, 2, 3, 4, 5, 1).flatten(3).flatten(1, 2)
-
-
-def sine_positions(rows: int, columns: int, dim: int, device: torch.device) -> Tensor:
-    """Fixed (rows * columns, dim) codes: sines and cosines of the column, then of the row."""
-    rates = 10_000 ** -(torch.arange(dim // 4, device=device) / (dim // 4))
-    cell = torch.arange(rows * columns, device=device)[:, None]
-    across, down = cell % columns * rates, cell // columns * rates
-    return torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], dim=1)
 
 
 @full_precision
@@ -47,8 +42,9 @@ def pixel_error(predicted: Tensor, target: Tensor, normalize: bool) -> Tensor:
 class Decoder(nn.Module):
     """A light transformer that fills in the hidden patches."""
 
-    def __init__(self, in_dim: int, dim: int, depth: int, out_dim: int) -> None:
+    def __init__(self, in_dim: int, dim: int, depth: int, out_dim: int, prefix: int) -> None:
         super().__init__()
+        self.prefix = prefix
         self.embed = nn.Linear(in_dim, dim)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, dim))
         self.blocks = nn.Sequential(*(Block(dim, dim // 32) for _ in range(depth)))
@@ -56,12 +52,12 @@ class Decoder(nn.Module):
         self.pixels = nn.Linear(dim, out_dim)
 
     def forward(self, tokens: Tensor, order: Tensor, grid: tuple[int, int]) -> Tensor:
-        """Pixels of the last patches in `order`, from the class token and `tokens` of the first."""
+        """Pixels of the last patches in `order`, from `tokens`: the prefix, then the first."""
         tokens = self.embed(tokens)
         count, known, dim = tokens.shape
-        masks = self.mask_token.expand(count, 1 + order.shape[1] - known, -1)
+        masks = self.mask_token.expand(count, self.prefix + order.shape[1] - known, -1)
         # Attention ignores order, so the positions are shuffled instead of the tokens restored.
-        positions = F.pad(sine_positions(*grid, dim, tokens.device)[order], (0, 0, 1, 0))
+        positions = F.pad(sine_positions(*grid, dim, tokens.device)[order], (0, 0, self.prefix, 0))
         decoded = self.blocks(torch.cat([tokens, masks], dim=1) + positions)
         return self.pixels(self.norm(decoded[:, known:]))
 
@@ -76,7 +72,7 @@ class MAE(Method):
         normalize_targets: Predict each patch less its mean and over its deviation.
     """
 
-    backbone: ViT
+    backbone: TokenBackbone
 
     def __init__(
         self,
@@ -88,21 +84,23 @@ class MAE(Method):
         **model: Any,
     ) -> None:
         super().__init__(**model)
-        if not isinstance(self.backbone, ViT):
-            raise SelfsupError(
-                f"MAE drops patch tokens, so it needs one of selfsup's ViTs, not "
-                f"{type(self.backbone).__name__}. Use --backbone vit_tiny, vit_small or vit_base."
-            )
+        require_vit(self)
         self.backbone.use_mean_pooling()  # no loss reaches the class token directly
         check_shares(mask_ratio=mask_ratio)
         check_sizes(decoder_dim=decoder_dim, decoder_depth=decoder_depth)
-        width, patch = self.backbone.out_features, self.backbone.patch_size
+        width, patch = self.backbone.channels[-1], self.backbone.strides[-1]
         dim = decoder_dim or min(512, max(32, width // 64 * 32))
         if dim % 32:
             raise SelfsupError(f"model.decoder_dim must be a multiple of 32, but is {dim}.")
         self.mask_ratio, self.normalize_targets = mask_ratio, normalize_targets
         self._visible(math.ceil(self.preprocessing.image_size / patch) ** 2)
-        self.decoder = Decoder(width, dim, decoder_depth, 3 * patch**2)
+        self.decoder = Decoder(
+            width,
+            dim,
+            decoder_depth,
+            self.backbone.in_channels * patch**2,
+            self.backbone.prefix_tokens,
+        )
 
     def _visible(self, count: int) -> int:
         visible = int(count * (1 - self.mask_ratio) + 1e-6)
@@ -115,7 +113,7 @@ class MAE(Method):
 
     def loss(self, inputs: Any, labels: Any = None, **extras: Any) -> dict[str, Tensor]:
         (images,) = self.views(inputs, 1)
-        pixels = patches(images, self.backbone.patch_size)
+        pixels = patches(images, self.backbone.strides[-1])
         visible = self._visible(pixels.shape[1])
         order = torch.rand(pixels.shape[:2], device=images.device).argsort(1)
         tokens = self.backbone.tokens(images, order[:, :visible])

@@ -14,7 +14,7 @@ from selfsup.methods.base import (
     check_sizes,
     encode_views,
 )
-from selfsup.methods.heads import mlp
+from selfsup.models.heads import mlp
 from selfsup.ops.distributed import (
     gather,
     rank,
@@ -35,23 +35,29 @@ def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
 
 @MODELS.register_module()
 class SimCLR(Method):
-    """Two views of an image attract each other, and repel the rest of the batch."""
+    """Two views of an image attract each other, and repel the rest of the batch.
+
+    Args:
+        loss_scale: 2 in the authors' code, which sums the two views' means. Under LARS it doubles
+            the steps of norms and biases.
+    """
 
     def __init__(
         self,
         *,
         temperature: float = 0.2,
+        loss_scale: float = 1.0,
         hidden_dim: int | None = None,
         out_dim: int = 128,
         **model: Any,
     ) -> None:
         super().__init__(**model)
-        check_positive(temperature=temperature)
+        check_positive(temperature=temperature, loss_scale=loss_scale)
         check_sizes(hidden_dim=hidden_dim, out_dim=out_dim)
-        self.temperature = temperature
+        self.temperature, self.loss_scale = temperature, loss_scale
         hidden = self.head_width(hidden_dim)
         self.projector = mlp(self.backbone.out_features, hidden, out_dim, final_norm=True)
 
     def loss(self, inputs: Any, labels: Any = None, **extras: Any) -> dict[str, Tensor]:
         first, second = encode_views(self.backbone, self.projector, self.views(inputs, 2))
-        return {"loss": nt_xent(first, second, self.temperature)}
+        return {"loss": self.loss_scale * nt_xent(first, second, self.temperature)}

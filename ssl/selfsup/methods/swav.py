@@ -14,8 +14,9 @@ from selfsup.methods.base import (
     check_sizes,
     encode_views,
 )
-from selfsup.methods.heads import Prototypes, mlp
+from selfsup.models.heads import Prototypes, mlp
 from selfsup.ops.distributed import (
+    all_reduce_sum,
     gather,
     own_rows,
 )
@@ -29,13 +30,18 @@ from selfsup.registry import MODELS
 
 @torch.no_grad()
 @full_precision
-def sinkhorn(scores: Tensor, epsilon: float, iterations: int) -> Tensor:
-    """Soft assignments of samples to prototypes, (N, K), that use all prototypes about equally."""
+def sinkhorn(scores: Tensor, epsilon: float, iterations: int, spread: bool = False) -> Tensor:
+    """Soft assignments of samples to prototypes, (N, K), that use all prototypes about equally.
+
+    With `spread`, the samples are those of all processes, each of which passes and gets its own.
+    """
     # The first normalisation cancels any factor on a column, so this only prevents overflow.
-    plan = ((scores - scores.amax(0)) / epsilon).exp_()
+    peaks = scores.amax(0) if len(scores) else scores.new_full(scores.shape[1:], -torch.inf)
+    plan = ((scores - (gather(peaks[None]).amax(0) if spread else peaks)) / epsilon).exp_()
     tiny = torch.finfo(plan.dtype).tiny
     for _ in range(iterations):
-        plan /= plan.sum(0, keepdim=True).clamp_min(tiny)
+        use = plan.sum(0, keepdim=True)
+        plan /= (all_reduce_sum(use) if spread else use).clamp_min(tiny)
         plan /= plan.sum(1, keepdim=True).clamp_min(tiny)
     return plan
 

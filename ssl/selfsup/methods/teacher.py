@@ -1,4 +1,4 @@
-"""The momentum teacher of MoCo, BYOL, DINO and DenseCL."""
+"""The momentum teacher of MoCo, BYOL, DINO and their successors."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method, check_shares
 from selfsup.ops.momentum import cosine_ramp, update_average
 
@@ -18,12 +19,23 @@ class MomentumMethod(Method):
     Args:
         momentum: Share of its weights that the teacher keeps at each optimiser step.
         final_momentum: What that share rises to, along a cosine. None keeps it constant.
+        export: Whether the 'student' or the 'teacher' is validated and exported.
     """
 
     teacher: nn.ModuleDict
 
-    def __init__(self, *, momentum: float, final_momentum: float | None, **model: Any) -> None:
+    def __init__(
+        self,
+        *,
+        momentum: float,
+        final_momentum: float | None,
+        export: str = "student",
+        **model: Any,
+    ) -> None:
         super().__init__(**model)
+        if export not in ("student", "teacher"):
+            raise SelfsupError(f"model.export is 'student' or 'teacher', not {export!r}.")
+        self.result_key = "teacher.backbone" if export == "teacher" else "backbone"
         self.momentum = momentum
         self.final_momentum = momentum if final_momentum is None else final_momentum
         check_shares(momentum=momentum, final_momentum=self.final_momentum)

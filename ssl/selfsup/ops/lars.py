@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from selfsup.ops.shards import local, norms
+
 
 class LARS(torch.optim.Optimizer):
     """SGD with momentum, in which each tensor's step is in proportion to that tensor's norm.
@@ -45,10 +47,12 @@ class LARS(torch.optim.Optimizer):
             if not weights:
                 continue
             gradients = [weight.grad for weight in weights]
+            rates = _local_rates(weights, gradients, group) if group["lars"] else None
+            velocities = [local(self._velocity(weight)) for weight in weights]
+            weights, gradients = list(map(local, weights)), list(map(local, gradients))
             updates = torch._foreach_add(gradients, weights, alpha=group["weight_decay"])
-            if group["lars"]:
-                torch._foreach_mul_(updates, _local_rates(weights, gradients, group))
-            velocities = [self._velocity(weight) for weight in weights]
+            if rates is not None:
+                torch._foreach_mul_(updates, rates)
             torch._foreach_mul_(velocities, group["momentum"])
             torch._foreach_add_(velocities, updates)
             torch._foreach_add_(weights, velocities, alpha=-group["lr"])
@@ -64,8 +68,7 @@ class LARS(torch.optim.Optimizer):
 def _local_rates(
     weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]
 ) -> list[Tensor]:
-    size = torch.stack(torch._foreach_norm(weights))
-    slope = torch.stack(torch._foreach_norm(gradients))
+    size, slope = norms(weights), norms(gradients)
     rates = (
         group["trust_coefficient"] * size / (slope + group["weight_decay"] * size + group["eps"])
     )

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from selfsup.ops.shards import local
+
 
 @torch.no_grad()
 def update_average(averages: Sequence[Tensor], values: Sequence[Tensor], momentum: float) -> None:
     """average = momentum * average + (1 - momentum) * value, in place, for float tensors."""
     if averages:
-        torch._foreach_lerp_(list(averages), list(values), 1 - momentum)
+        torch._foreach_lerp_(list(map(local, averages)), list(map(local, values)), 1 - momentum)
 
 
 def cosine_ramp(start: float, end: float, progress: float) -> float:

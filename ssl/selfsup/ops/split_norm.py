@@ -2,26 +2,86 @@
 
 Queries are encoded in groups of neighbouring samples. Keys are first dealt out like cards, across
 processes, so that the two views of an image never get their statistics from the same images.
-Whole networks run group by group, so this suits any backbone and changes none of its layers.
+A CPU runs the whole network group by group. A GPU would spend that time launching kernels, so there
+the network runs once, and each BatchNorm treats the groups as further channels.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from selfsup.ops.distributed import gather, own_rows, world_size
-from selfsup.ops.sync_norm import SyncBatchNorm
+from selfsup.ops.sync_norm import is_synchronized
 
 Encode = Callable[[Any, Tensor], Sequence[Tensor]]
 
 # Smaller groups have noisy statistics, so they are used only when there is no other way to split.
 _GOOD_GROUP = 32
+_parts = 1
+
+
+def _grouped_batch_norm(
+    parts: int,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    given = (running_mean, running_var, weight, bias)
+    if not training:
+        return F.batch_norm(input, *given, False, momentum, eps)
+    repeated = [value if value is None else value.repeat(parts) for value in given]
+    momentum = 1 - (1 - momentum) ** parts  # as if each group had come in turn
+    mean, var, scale, shift = repeated
+    side_by_side = torch.cat(input.chunk(parts), 1)
+    output = F.batch_norm(side_by_side, mean, var, scale, shift, True, momentum, eps)
+    for running, of_groups in zip(given[:2], repeated):
+        if running is not None and of_groups is not None:
+            running.copy_(of_groups.view(parts, -1).mean(0))
+    return torch.cat(output.chunk(parts, 1))
+
+
+class _Grouped(TorchFunctionMode):
+    def __init__(self, parts: int) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.batch_norm:
+            return _grouped_batch_norm(self.parts, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def grouping(parts: int) -> Iterator[None]:
+    """Meanwhile, BatchNorm takes its statistics from each of `parts` equal runs of samples."""
+    global _parts
+    before, _parts = _parts, parts
+    try:
+        with _Grouped(parts) if parts > 1 else contextlib.nullcontext():
+            yield
+    finally:
+        _parts = before
+
+
+def current_grouping() -> contextlib.AbstractContextManager[None]:
+    """The grouping in force, for a pass that is repeated later."""
+    return grouping(_parts)
 
 
 def _norms(encoder: nn.Module) -> list[nn.Module]:
@@ -37,6 +97,9 @@ def _local_groups(count: int, groups: int) -> int:
 def _run(encode: Encode, encoder: nn.Module, images: Tensor, parts: int) -> Sequence[Tensor]:
     if parts == 1:
         return encode(encoder, images)
+    if not images.is_cpu and len(images) % parts == 0:
+        with grouping(parts):
+            return encode(encoder, images)
     results = [encode(encoder, group) for group in images.tensor_split(parts)]
     return [torch.cat(outputs) for outputs in zip(*results)]
 
@@ -46,7 +109,7 @@ def encode_split(
 ) -> Sequence[Tensor]:
     """`encode(encoder, images)`, group by group if `encoder` has BatchNorm that calls for it."""
     norms = _norms(encoder)
-    if groups == 1 or all(isinstance(norm, SyncBatchNorm) for norm in norms):
+    if groups == 1 or all(map(is_synchronized, norms)):
         return encode(encoder, images)
     return _run(encode, encoder, images, _local_groups(len(images), groups))
 

@@ -1,4 +1,4 @@
-"""BatchNorm with statistics from all processes. Unlike torch's, it also runs on CPUs."""
+"""BatchNorm with statistics from all processes. On CUDA it is torch's, which runs nowhere else."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules._functions import SyncBatchNorm as CudaSyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +17,8 @@ from selfsup.ops.distributed import all_reduce_sum, gather, world_size
 from selfsup.ops.precision import at_least_fp32
 
 M = TypeVar("M", bound=nn.Module)
+
+_PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class _Normalize(torch.autograd.Function):
@@ -70,6 +73,10 @@ def _batch_norm(
 ) -> Tensor:
     if not training:
         return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    if input.is_cuda:
+        running = (running_mean, running_var)
+        everyone = (torch.distributed.group.WORLD, world_size())
+        return CudaSyncBatchNorm.apply(input, weight, bias, *running, eps, momentum, *everyone)
     mean, variance, count = _statistics(input)
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean, momentum)
@@ -99,16 +106,23 @@ def _synchronized(kind: type) -> type:
     return type(f"Sync{kind.__name__}", (SyncBatchNorm, kind), {})
 
 
-def convert_sync_batchnorm(model: M) -> M:
-    """Synchronise every BatchNorm of `model`, in place. State-dict keys stay as they are.
+def convert_sync_batchnorm(model: M, device: torch.device | None = None) -> M:
+    """Synchronise every BatchNorm of `model`, in place, for a run on `device`.
 
-    A module whose `local_statistics` attribute is true is passed over, with all that it holds.
+    State-dict keys stay as they are. A module whose `local_statistics` attribute is true is passed
+    over, with all that it holds.
     """
     if getattr(model, "local_statistics", False) or world_size() == 1:
         return model
-    if isinstance(model, _BatchNorm) and not isinstance(model, SyncBatchNorm | nn.SyncBatchNorm):
-        kind: type = type(model)
+    kind: type = type(model)
+    if kind in _PLAIN and device is not None and device.type == "cuda":
+        model.__class__, model.process_group = nn.SyncBatchNorm, None  # type: ignore[assignment]
+    elif isinstance(model, _BatchNorm) and not is_synchronized(model):
         model.__class__ = _synchronized(kind)
     for child in model.children():
-        convert_sync_batchnorm(child)
+        convert_sync_batchnorm(child, device)
     return model
+
+
+def is_synchronized(norm: nn.Module) -> bool:
+    return isinstance(norm, SyncBatchNorm | nn.SyncBatchNorm)

@@ -23,6 +23,10 @@ class Line:
     points: Sequence[Point]
     best: Point | None = None
 
+    def band(self, key: str) -> list[tuple[float, float, float]]:
+        """The epoch, low end and high end of each point that has an interval."""
+        return [(point.epoch, *ends) for point in self.points if (ends := point.interval(key))]
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -67,6 +71,17 @@ def _strokes(line: Line, x: Axis, y: Axis) -> list[Markup]:
     ]
 
 
+def _band(line: Line, key: str, x: Axis, y: Axis) -> Markup | None:
+    band = line.band(key)
+    if not band:
+        return None
+    band = band[:: len(band) // _MOST_POINTS + 1]
+    outline = [(epoch, low) for epoch, low, _ in band]
+    outline += [(epoch, high) for epoch, _, high in reversed(band)]
+    corners = " ".join(f"{x.percent(a):g},{100 - y.percent(b):g}" for a, b in outline)
+    return tag("polygon.band", points=corners, style=f"color:{line.colour}")
+
+
 def _dots(line: Line, x: Axis, y: Axis) -> list[Markup]:
     shown = [(point, "circle") for point in line.points if len(line.points) <= _MOST_DOTS]
     shown += [(line.best, "circle.best")] if line.best else []
@@ -91,6 +106,7 @@ def line_chart(title: str, lines: Sequence[Line], last_epoch: float) -> Markup:
     heading = tag("figcaption", tag("span", title), latest)
     if not values:
         return tag("figure.card", heading, tag("p.caption", "No finite values."))
+    values += [end for line in lines for _, *ends in line.band(title) for end in ends]
     x, y = Axis(0, last_epoch or 1), Axis.around(values)
     marks = []
     for tick in y.ticks():
@@ -102,7 +118,8 @@ def line_chart(title: str, lines: Sequence[Line], last_epoch: float) -> Markup:
         marks.append(tag("text", f"{tick:,.6g}", x=left, y="100%", dy=17, text_anchor="middle"))
     marks.append(tag("text", "epoch", x="50%", y="100%", dy=32, text_anchor="middle"))
     strokes = [_strokes(line, x, y) for line in lines]
-    stretched = tag("svg", strokes, viewBox="0 0 100 100", preserveAspectRatio="none")
+    bands = [_band(line, title, x, y) for line in lines]
+    stretched = tag("svg", bands, strokes, viewBox="0 0 100 100", preserveAspectRatio="none")
     dots = [_dots(line, x, y) for line in lines]
     plot = tag("svg", marks, stretched, dots, role="img", aria_label=f"{title} by epoch")
     return tag("figure.card", heading, tag("div.plot", plot))

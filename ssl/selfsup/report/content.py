@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import math
-import re
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_PER_CLASS = re.compile(r"val/(.+/)?(class_top1|(bbox|segm|voc)_AP)_")
-_MONITORS = ("knn_top1", "knn_mAP", "bbox_mAP", "head0_top1", "linear_top1", "rankme")
+from selfsup.errors import SelfsupError
+from selfsup.evaluation import names
+from selfsup.storage import metrics
+from selfsup.storage.run_folder import read_summary
+
+# The keys of `data` that decide which images are scored, besides the source.
+_SPLIT_KEYS = {"holdout": 0.1, "split_seed": 0, "columns": None}
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class ClassScores:
+class ClassChart:
     """A score for each class, from 0 to `full`, and the same before training where known."""
 
     caption: str
@@ -49,7 +56,7 @@ class ClassScores:
 
 @dataclass(frozen=True)
 class Prediction:
-    """A detector's (x1, y1, x2, y2) boxes, in the pixels of `sample`."""
+    """A picture of a prediction, with any (x1, y1, x2, y2) boxes in the pixels of `sample`."""
 
     sample: Sample
     boxes: np.ndarray
@@ -62,6 +69,10 @@ class Point(NamedTuple):
     value: float  # NaN where the score was not finite
     row: Mapping[str, Any]
 
+    def interval(self, key: str) -> tuple[float, float] | None:
+        low, high = (_number(self.row.get(f"{key}_{end}")) for end in ("low", "high"))
+        return (low, high) if low <= high else None
+
 
 @dataclass
 class RunContent:
@@ -69,6 +80,7 @@ class RunContent:
 
     Attributes:
         views: One strip for each training image: the image, and then its views.
+        patches: Strips too: an image, and then its patch features as colours.
         notes: Why some part is missing.
     """
 
@@ -79,14 +91,14 @@ class RunContent:
     views: list[np.ndarray] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     embeddings: list[Embedding] = field(default_factory=list)
-    class_scores: ClassScores | None = None
+    class_scores: ClassChart | None = None
     predictions: list[Prediction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    patches: list[np.ndarray] = field(default_factory=list)
 
     def logged(self, prefix: str) -> list[str]:
-        """The keys that start with `prefix`, as they first appear, less those of one class."""
-        keys = {key: None for row in self.rows for key in row if key.startswith(prefix)}
-        return [key for key in keys if not _PER_CLASS.match(key)]
+        """The keys that start with `prefix`, as they first appear, less details of others."""
+        return names.main_keys(key for row in self.rows for key in row if key.startswith(prefix))
 
     def series(self, key: str) -> list[Point]:
         # A line's `epoch` is the one it falls in, so the lines that end an epoch show its length.
@@ -107,9 +119,69 @@ class RunContent:
     def monitor(self) -> str | None:
         """The key, with `val/`, that the run is judged by."""
         keys = self.logged("val/")
-        named = [str(self.summary.get("monitor")).removeprefix("val/"), *_MONITORS]
-        return next((key for key in [*(f"val/{n}" for n in named), *keys] if key in keys), None)
+        named = "val/" + str(self.summary.get("monitor")).removeprefix("val/")
+        return named if named in keys else min(keys, key=names.importance, default=None)
+
+    @property
+    def scored_on(self) -> str:
+        """The validation data in words. Scores compare only where this is the same."""
+        data = self._scored_data()
+        split = (
+            f"{k}={data[k]}" for k, usual in _SPLIT_KEYS.items() if data.get(k, usual) != usual
+        )
+        return ", ".join([str(data.get("val_source") or data.get("source") or "unknown"), *split])
+
+    def _scored_data(self) -> dict[str, Any]:
+        data = dict(self.config.get("data") or {})
+        name = (self.monitor or "").removeprefix("val/").rpartition("/")[0] or None
+        for hook in self.config.get("custom_hooks") or ():
+            if isinstance(hook, dict) and "ValidateHook" in str(hook.get("type")):
+                own = hook.get("data") or hook.get("dataset")
+                if hook.get("name") == name and isinstance(own, dict):
+                    data |= {"val_source": None, **own} if own.get("source") else own
+        return data
+
+
+def read_run(folder: str | os.PathLike[str], name: str | None = None) -> RunContent:
+    """A run folder's figures. Nothing in it is executed."""
+    folder = Path(folder)
+    if not (folder / metrics.FILE_NAME).is_file():
+        raise SelfsupError(f"{folder} is not a run folder: it has no {metrics.FILE_NAME}.")
+    rows = metrics.read_metrics(folder)
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict) or not all(_is_number(row.get(k)) for k in ("epoch", "iter")):
+            raise SelfsupError(
+                f"{folder / metrics.FILE_NAME}, line {number}: no epoch and iter. Remove that line."
+            )
+    content = RunContent(name or folder.resolve().name, rows, summary=read_summary(folder))
+    try:
+        content.config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        content.notes.append("config.json cannot be read, so there are no pictures.")
+    content.class_scores = _logged_class_scores(rows)
+    return content
+
+
+def _logged_class_scores(rows: Sequence[dict[str, Any]]) -> ClassChart | None:
+    for start, (what, full) in names.PER_CLASS.items():
+        prefix = f"val/{start}"
+        by_step = {
+            row["iter"]: {
+                key.removeprefix(prefix): value
+                for key, value in row.items()
+                if key.startswith(prefix) and _is_number(value)
+            }
+            for row in rows
+        }
+        if last := max((step for step, scores in by_step.items() if scores), default=0):
+            caption = f"{what} at the last validation."
+            return ClassChart(caption, full, by_step[last], by_step.get(0, {}))
+    return None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _number(value: Any) -> float:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
+    return float(value) if _is_number(value) else math.nan

@@ -1,4 +1,4 @@
-"""The parts of a report that show images: views, neighbours, the map and detections."""
+"""The parts of a report that show images: views, neighbours, the map and predictions."""
 
 from __future__ import annotations
 
@@ -18,17 +18,28 @@ def _thumbnail(sample: Sample, selector: str = "img", **attributes: str) -> Mark
     return picture(sample.pixels, text, selector, **attributes)
 
 
-def views(run: RunContent) -> Markup | None:
-    if not run.views:
+def _strips(title: str, caption: str, strips: list[np.ndarray]) -> Markup | None:
+    if not strips:
         return None
-    strips = [picture(strip, "An image and its views") for strip in run.views]
-    width = f"--width:{run.views[0].shape[1] * 3 // 4}px"
-    return section(
-        "Augmented views",
+    width = f"--width:{strips[0].shape[1] * 3 // 4}px"
+    pictures = [picture(strip, title) for strip in strips]
+    return section(title, caption, tag("div.card.strips", pictures, style=width))
+
+
+def views(run: RunContent) -> Markup | None:
+    caption = (
         "Training images, each followed by its views. The model learns to ignore what differs "
-        "between views, so whatever matters in your images should survive in them.",
-        tag("div.card.strips", strips, style=width),
+        "between views, so whatever matters in your images should survive in them."
     )
+    return _strips("Augmented views", caption, run.views)
+
+
+def patches(run: RunContent) -> Markup | None:
+    caption = (
+        "Each image, then the first three principal components of its patch features as colours, "
+        "before and after training. Parts that mean the same should share a colour."
+    )
+    return _strips("Patch features", caption, run.patches)
 
 
 def _neighbour_rows(run: RunContent, embedding: Embedding) -> Markup:
@@ -134,11 +145,15 @@ def predictions(run: RunContent) -> Markup | None:
         return None
     labels = sorted({label for prediction in run.predictions for label in prediction.labels})
     shades = {label: colour(index) for index, label in enumerate(labels)}
+    small = all(each.sample.pixels.shape[1] <= 200 for each in run.predictions)
     return section(
         "Predictions",
         "The last checkpoint's most confident boxes on validation images, with their scores."
         if labels
-        else "The last checkpoint finds nothing in these validation images.",
+        else "What the last checkpoint makes of some validation images.",
         tag("div.legend", [swatch(shade, label) for label, shade in shades.items()]),
-        tag("div.grid", [_boxes(prediction, shades) for prediction in run.predictions]),
+        tag(
+            "div.grid.tiles" if small else "div.grid",
+            [_boxes(prediction, shades) for prediction in run.predictions],
+        ),
     )

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from selfsup.evaluation import names
 from selfsup.report import galleries, tables
 from selfsup.report.charts import Line, line_chart
-from selfsup.report.content import RunContent
+from selfsup.report.content import RunContent, read_run
 from selfsup.report.markup import Markup, colour, number, section, swatch, table, tag
 from selfsup.report.verdict import Verdict, judge
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _OPEN_CHARTS = 6
-_PROMINENT = (
-    *("loss", "knn_top1", "linear_top1", "head0_top1", "bbox_mAP", "bbox_mAP_50", "bbox_mAP_75"),
-    *("segm_mAP", "rankme", "spread", "lr", "images_per_second"),
-)
+_PROMINENT = ("loss", *names.LABELLED, "rankme", "spread", "lr", "images_per_second")
 
 
 def render(runs: Sequence[RunContent]) -> str:
@@ -25,37 +25,59 @@ def render(runs: Sequence[RunContent]) -> str:
     title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared"
     body: list[Any] = [tag("header", tag("span.brand", "selfsup report"), tag("h1", title))]
     if len(runs) == 1:
-        body += [_verdict(runs[0], verdicts[0]), _curves(runs, verdicts), _details(runs[0])]
+        body += [_verdict(runs[0], verdicts[0]), _curves(runs, verdicts, [0]), _details(runs[0])]
     else:
-        body += [
-            _overview(runs, verdicts),
-            _curves(runs, verdicts),
-            tables.config_differences(runs),
-        ]
+        body += [_comparison(runs, verdicts), tables.config_differences(runs)]
         for index, (run, verdict) in enumerate(zip(runs, verdicts)):
             name = tag("summary", swatch(colour(index), run.name))
             parts = name, _verdict(run, verdict), _details(run)
             body.append(tag("details.run", parts, open="" if index == 0 else None))
-    style = resources.files("selfsup.report").joinpath("style.css").read_text("utf-8")
+    return document(title, body)
+
+
+def document(title: str, body: Any) -> str:
+    """A whole page in the report's style."""
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{title} · selfsup"),
-        tag("style", Markup(style)),
+        tag("style", Markup(style())),
     ]
     page = tag("html", tag("head", head), tag("body", tag("main", body)), lang="en")
-    # File names need not be valid UTF-8.
-    return f"<!doctype html>\n{page}\n".encode("utf-8", "replace").decode()
+    return _encodable(f"<!doctype html>\n{page}\n")
+
+
+def fragment(folder: str | os.PathLike[str]) -> str:
+    """A run's verdict and main curve, to go inside another page. Its styles touch nothing else."""
+    run = read_run(folder)
+    verdict = judge(run)
+    keys = [key for key in (run.monitor, "train/loss") if key and run.series(key)]
+    charts = tag("div.grid", _charts([run], [verdict], [0], keys), style="margin-top:14px")
+    nested = re.sub(r"(:root|\bbody) \{", "& {", style())
+    scoped = tag("style", Markup(f".selfsup-run {{{nested}}}"))
+    return _encodable(tag("div.selfsup-run", scoped, _verdict(run, verdict), charts))
+
+
+def style() -> str:
+    return resources.files("selfsup.report").joinpath("style.css").read_text("utf-8")
+
+
+def _encodable(text: str) -> str:
+    """File names need not be valid UTF-8."""
+    return text.encode("utf-8", "replace").decode()
 
 
 def _facts(run: RunContent, verdict: Verdict) -> dict[str, str]:
     facts = {}
-    if run.monitor and verdict.best:
-        name = run.monitor.removeprefix("val/")
+    if verdict.start is not None:
+        facts[f"Start {verdict.monitor}"] = number(verdict.start)
+    if verdict.last is not None:
+        facts[f"Last {verdict.monitor}"] = number(verdict.last)
+    if verdict.gain and verdict.gain.margin() < verdict.gain.full:
+        facts["Change"] = f"{verdict.gain.value:+.3g} ± {verdict.gain.margin():.2g}"
+    if verdict.best and not names.is_label_free(str(verdict.monitor)):
         facts["Best epoch"] = str(verdict.best.row["epoch"])
-        facts[f"Best {name}"] = number(verdict.best.value)
-        facts[f"Last {name}"] = number(run.series(run.monitor)[-1].value)
     if total := sum(tables.seconds_spent(run).values()):
         facts["Time"] = tables.clock(total)
     if speed := tables.mean_of(run, "train/images_per_second"):
@@ -92,44 +114,72 @@ def _verdict(run: RunContent, verdict: Verdict) -> Markup:
     )
 
 
-def _overview(runs: Sequence[RunContent], verdicts: Sequence[Verdict]) -> Markup:
-    facts = [_facts(run, verdict) for run, verdict in zip(runs, verdicts)]
-    columns = list(dict.fromkeys(name for known in facts for name in known))
+def _comparison(runs: Sequence[RunContent], verdicts: Sequence[Verdict]) -> list[Any]:
+    """A table and curves for each set of validation images, since only those scores compare."""
+    sets: dict[str, list[int]] = {}
+    for index, run in enumerate(runs):
+        sets.setdefault(run.scored_on, []).append(index)
+    parts: list[Any] = []
+    if len(sets) > 1:
+        note = "These runs were scored on different data, so their scores are not comparable."
+        parts.append(tag("p.note", f"{note} Each data set has its own table and curves."))
+    for data, chosen in sets.items():
+        heading = tag("h2", f"Scored on {data}") if len(sets) > 1 else None
+        parts.append(tag("section.overview", heading, _overview(runs, verdicts, chosen)))
+        parts.append(_curves(runs, verdicts, chosen))
+    return parts
+
+
+def _overview(runs: Sequence[RunContent], verdicts: Sequence[Verdict], chosen: list[int]) -> Markup:
+    facts = {n: _facts(runs[n], verdicts[n]) for n in chosen}
+    columns = list(dict.fromkeys(name for known in facts.values() for name in known))
     rows = [
         [
-            swatch(colour(index), run.name),
-            tag(f"span.badge.{verdict.tone}", verdict.headline),
+            swatch(colour(n), runs[n].name),
+            tag(f"span.badge.{verdicts[n].tone}", verdicts[n].headline),
             *(known.get(name, "–") for name in columns),
         ]
-        for index, (run, verdict, known) in enumerate(zip(runs, verdicts, facts))
+        for n, known in facts.items()
     ]
-    return tag("section.overview", table(["Run", "Verdict", *columns], rows))
+    return table(["Run", "Verdict", *columns], rows)
 
 
-def _curves(runs: Sequence[RunContent], verdicts: Sequence[Verdict]) -> Markup | None:
-    logged = (key for run in runs for prefix in ("val/", "train/") for key in run.logged(prefix))
+def _charts(
+    runs: Sequence[RunContent], verdicts: Sequence[Verdict], chosen: list[int], keys: list[str]
+) -> list[Markup]:
+    end = max((point.epoch for n in chosen for point in runs[n].series("iter")), default=0)
+
+    def line(n: int, key: str) -> Line:
+        ringed = key == runs[n].monitor and not names.is_label_free(key)
+        return Line(
+            runs[n].name, colour(n), runs[n].series(key), verdicts[n].best if ringed else None
+        )
+
+    return [line_chart(key, [line(n, key) for n in chosen], end) for key in keys]
+
+
+def _curves(
+    runs: Sequence[RunContent], verdicts: Sequence[Verdict], chosen: list[int]
+) -> Markup | None:
+    logged = (
+        key for n in chosen for prefix in ("val/", "train/") for key in runs[n].logged(prefix)
+    )
     keys = list(dict.fromkeys(logged))
     if not keys:
         return None
-    monitors = {run.monitor for run in runs}
+    monitors = {runs[n].monitor for n in chosen}
 
     def importance(key: str) -> tuple[bool, int]:
         name = key.rpartition("/")[2]
         return key not in monitors, (*_PROMINENT, name).index(name)
 
-    end = max(point.epoch for run in runs for point in run.series("iter"))
-    charts = []
-    for key in sorted(keys, key=importance):
-        lines = [
-            Line(run.name, colour(n), run.series(key), verdict.best if key == run.monitor else None)
-            for n, (run, verdict) in enumerate(zip(runs, verdicts))
-        ]
-        charts.append(line_chart(key, lines, end))
+    charts = _charts(runs, verdicts, chosen, sorted(keys, key=importance))
     rest = charts[_OPEN_CHARTS:]
-    legend = [swatch(colour(index), run.name) for index, run in enumerate(runs)]
+    legend = [swatch(colour(n), runs[n].name) for n in chosen]
     return section(
         "Curves",
-        "Epoch 0 is before training, and a ring marks the best validation.",
+        "Epoch 0 is before training. A band is a 95% interval. A ring marks the best validation, "
+        "whose score is partly luck.",
         tag("div.legend", legend) if len(runs) > 1 else None,
         tag("div.grid", charts[:_OPEN_CHARTS]),
         tag("details", tag("summary", f"{len(rest)} more"), tag("div.grid", rest))
@@ -145,6 +195,7 @@ def _details(run: RunContent) -> list[Any]:
         galleries.views(run),
         galleries.neighbours(run),
         galleries.feature_map(run),
+        galleries.patches(run),
         tables.class_scores(run),
         tables.time_spent(run),
         tables.config(run),

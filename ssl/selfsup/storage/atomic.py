@@ -55,7 +55,7 @@ def _flush(path: Path) -> None:
 
 def write_text(target: str | Path, text: str) -> None:
     with atomic_path(target) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="surrogateescape")  # as file names
 
 
 def write_json(target: str | Path, value: Any) -> None:

@@ -57,6 +57,21 @@ def save_tensors(content: Mapping[str, Any], path: str | Path) -> None:
             raise
 
 
+def _verify(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum does not match")
+
+
+def is_sound(path: Path) -> bool:
+    """Whether a file that `save_tensors` wrote is there, whole and unchanged."""
+    try:
+        _verify(path)
+    except Exception:  # zipfile has no one error for a damaged file
+        return False
+    return True
+
+
 def load_tensors(path: str | Path, *, stand_ins: bool = False) -> Any:
     """`torch.load` on the CPU, restricted to plain data, after checking the file's checksums.
 
@@ -67,9 +82,7 @@ def load_tensors(path: str | Path, *, stand_ins: bool = False) -> Any:
         raise SelfsupError(f"No such file: {path}")
     try:
         if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip() is not None:
-                    raise zipfile.BadZipFile("a checksum does not match")
+            _verify(path)
         # DINO and MAE checkpoints keep their command line in a Namespace, which is inert.
         with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
             warnings.simplefilter("ignore")

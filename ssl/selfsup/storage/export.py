@@ -37,7 +37,7 @@ def save_state(state: Mapping[str, Tensor], out: Path) -> None:
     except ModuleNotFoundError as error:
         raise missing_extra("safetensors", "timm") from error
     with atomic_path(out) as scratch:
-        scratch.write_bytes(save({key: value.contiguous() for key, value in state.items()}))
+        scratch.write_bytes(save({k: v.contiguous() for k, v in state.items()}, {"format": "pt"}))
 
 
 def save_native(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from selfsup.console import warn_once
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import strict_json, write_text
 
@@ -21,16 +23,16 @@ def _whole_lines(folder: str | Path) -> list[str]:
 
 
 def read_metrics(folder: str | Path) -> list[dict[str, Any]]:
-    """The lines of a run's metrics file. Scores that were not finite are None."""
+    """The sound lines of a run's metrics file. Scores that were not finite are None."""
     rows = []
     for number, line in enumerate(_whole_lines(folder), 1):
-        try:
-            if line.strip():
-                rows.append(json.loads(line))
-        except json.JSONDecodeError:
-            raise SelfsupError(
-                f"{Path(folder, FILE_NAME)}, line {number}: not JSON. Remove that line."
-            ) from None
+        row = None
+        with contextlib.suppress(ValueError):
+            row = json.loads(line)
+        if isinstance(row, dict) and {"epoch", "iter"} <= row.keys():
+            rows.append(row)
+        elif line.strip():
+            warn_once(f"{Path(folder, FILE_NAME)}, line {number} is damaged, and is left out.")
     return rows
 
 

@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import pprint
 import re
 import shutil
@@ -23,6 +24,7 @@ from selfsup.storage.atomic import PARTIAL, atomic_path, write_json, write_text
 from selfsup.storage.checkpoint import (
     DamagedFile,
     epochs_done,
+    is_sound,
     load_checkpoint,
     plain,
     save_checkpoint,
@@ -42,7 +44,7 @@ def _numbered(folder: Path) -> list[tuple[str, int, Path]]:
 def _pointed_at(folder: Path) -> Path | None:
     """Only the name counts, so that a folder can be moved."""
     with contextlib.suppress(OSError, ValueError):
-        if name := Path((folder / POINTER).read_text().strip()).name:
+        if name := Path(os.fsdecode((folder / POINTER).read_bytes()).strip()).name:
             return folder / name
     return None
 
@@ -84,27 +86,33 @@ def read_summary(folder: Path) -> dict[str, Any]:
         summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return {}
+    if not isinstance(summary, dict):
+        return {}
     if summary.get("format_version", 1) > FORMAT_VERSION:
         raise SelfsupError(f"{folder} was written by a newer release. Upgrade selfsup.")
     return summary
 
 
 def resolve_checkpoint(folder: str | Path) -> Path:
-    """The checkpoint that a run folder stands for: its last. Says so if best.pth scored higher."""
+    """The checkpoint that a run folder stands for: its last sound one.
+
+    Says so if best.pth scored higher.
+    """
     folder = Path(folder)
     path = _pointed_at(folder)
-    if path is None or not path.is_file():
+    if path is None or not is_sound(path):
         found = load_last(folder)
         if found is None:
             raise SelfsupError(f"{folder} holds no checkpoint. Is it a run folder?")
-        path = found[0]
+        return found[0]  # the summary's scores are another checkpoint's
     summary = read_summary(folder)
     monitor, best = summary.get("monitor"), summary.get("best")
     last = summary.get("scores", {}).get(monitor)
     if best and last is not None and best["score"] != last:
         logger.info(
             f"Using the last checkpoint, {path.name}: {monitor} {last:.4g}. "
-            f"{folder / 'best.pth'} scored {best['score']:.4g} at epoch {best['epoch']}."
+            f"{folder / 'best.pth'} scored {best['score']:.4g} at epoch {best['epoch']}, "
+            "which is partly luck."
         )
     return path
 
@@ -160,8 +168,9 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with --resume, "
                 "or choose another --work-dir."
             )
+        ours = holds_run(self.path) or (self.path / SUMMARY).exists()
         for name in ("config.py", "config.json"):
-            if (self.path / name).exists() and not (self.path / SUMMARY).exists():
+            if (self.path / name).exists() and not ours:
                 raise SelfsupError(
                     f"The run would overwrite {self.path / name}. Choose another --work-dir."
                 )
@@ -206,7 +215,16 @@ class RunFolder:
         write_text(self.path / "config.py", "".join(lines))
         write_json(self.path / "config.json", values)
 
+    def require(self) -> None:
+        """Refuse to go on in a folder that has gone, rather than start a part of it anew."""
+        if not self.path.is_dir():
+            raise SelfsupError(
+                f"The run folder {self.path} was deleted or moved while the run was writing to "
+                "it. If it was moved, continue with --resume and its new path."
+            )
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self.require()
         write_json(self.path / SUMMARY, {"format_version": FORMAT_VERSION, **summary})
 
     def add_checkpoint(self, content: Mapping[str, Any], kind: str, number: int, keep: int) -> Path:

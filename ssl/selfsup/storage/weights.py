@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +14,19 @@ from typing import Any
 from torch import Tensor
 
 from selfsup.errors import SelfsupError, missing_extra
+from selfsup.storage.array_pickle import read_array_pickle
 from selfsup.storage.checkpoint import DamagedFile, load_tensors
 from selfsup.storage.file_kinds import is_onnx
 from selfsup.storage.preprocessing import Preprocessing
-from selfsup.storage.weights_pickle import read_array_pickle
+
+_OTHER_FORMATS = {
+    ".distcp": "one shard of a torch.distributed checkpoint",
+    ".h5": "a Keras file",
+    ".keras": "a Keras file",
+    ".msgpack": "a Flax file",
+    ".npz": "a numpy archive",
+    ".pt2": "a torch.export archive",
+}
 
 
 @dataclass
@@ -42,7 +53,22 @@ def read_weights_file(path: Path) -> Any:
         return _read_safetensors(path)
     if path.suffix == ".pkl" and not start.startswith((b"PK", b"\x80\x02\x8a\x0a")):
         return read_array_pickle(path)
-    return load_tensors(path, stand_ins=True)
+    try:
+        return load_tensors(path, stand_ins=True)
+    except DamagedFile:
+        if kind := _other_format(path):
+            raise SelfsupError(
+                f"{path} is {kind}, which selfsup does not read. Load it in its own library, and "
+                "pass a PyTorch state dict that torch.save wrote."
+            ) from None
+        raise
+
+
+def _other_format(path: Path) -> str | None:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            return "a TorchScript archive"
+    return _OTHER_FORMATS.get(path.suffix)
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -59,7 +85,7 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise SelfsupError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
@@ -76,17 +102,18 @@ def read_preprocessing(values: Mapping[str, Any] | None, source: Path) -> Prepro
     try:
         read = Preprocessing.from_dict(values)
         valid = (
-            values.get("channel_order", "RGB") == "RGB"
+            values.get("channel_order", "RGB") in ("RGB", read.to_dict()["channel_order"])
             and isinstance(read.image_size, int)
             and min(read.image_size, read.crop_ratio, *read.std) > 0
-            and len(read.mean) == len(read.std) == 3
+            and len(read.mean) == len(read.std) == read.channels
             and all(math.isfinite(value) and abs(value) <= 1 for value in read.mean + read.std)
         )
     except (TypeError, ValueError, AttributeError):
         valid = False
     if not valid:
         raise SelfsupError(
-            f"The preprocessing stated for {source} is invalid. It needs RGB, a positive "
-            "image_size and crop_ratio, and three values on the 0 to 1 scale for mean and std."
+            f"The preprocessing stated for {source} is invalid. It needs RGB or stated "
+            "pixels, a positive "
+            "image_size and crop_ratio, and a mean and std on the 0 to 1 scale for each channel."
         )
     return read

@@ -19,9 +19,16 @@ _MAX_NAMES = 100
 
 
 class _Object:
+    name = ""
+
     def __new__(cls, *arguments: Any) -> Any:
+        if arguments:
+            return super().__new__(cls)
         # Dict subclasses are made without arguments, and torch fills only dicts that it knows.
-        return super().__new__(cls) if arguments else OrderedDict()
+        # It also gives this kind the attributes of whatever object it stands for.
+        made: Any = OrderedDict()
+        made._stands_for = cls.name
+        return made
 
     def __setstate__(self, state: Any) -> None:
         pass
@@ -38,9 +45,17 @@ class _List:
 
 
 def _stand_in(name: str) -> type:
-    if name.lower().endswith("dict"):
-        return _Dict
-    return _List if name.lower().endswith(("list", "deque")) else _Object
+    if not name.startswith("torch.nn."):  # ModuleList and ModuleDict are objects
+        if name.lower().endswith("dict"):
+            return _Dict
+        if name.lower().endswith(("list", "deque")):
+            return _List
+    return type("Object", (_Object,), {"name": name})
+
+
+def class_of(value: Any) -> str:
+    """The full name of the class that `value` stands in for. Empty if it is no stand-in."""
+    return getattr(value, "_stands_for", "")
 
 
 def load_with_stand_ins(path: Path) -> Any:

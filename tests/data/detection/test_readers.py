@@ -373,6 +373,8 @@ def test_xml_entities_are_not_expanded(entity, tmp_path):
 def test_yolo_polygons_and_images_without_a_label_file(tmp_path):
     write_picture(tmp_path / "images/a.png", [])
     write_picture(tmp_path / "images/b.png", [])
+    write(tmp_path / "labels/c.txt", "")
+    write_picture(tmp_path / "images/c.png", [])
     write(tmp_path / "labels/a.txt", "4 0 0 0.5 0 0.5 0.5\n\n")
     found = open_detection(tmp_path, "all")
     assert (found.classes, found.category_ids, found.has_masks) == (("4",), (4,), True)

@@ -48,7 +48,7 @@ def test_labels_belong_to_their_views(folder, pipeline):
     batch = dataset.batch([31, 0, 25, 3], Moment())
     assert batch["labels"].tolist() == [2, 0, 1, 0]
     assert torch.equal(batch["inputs"][0].amax((2, 3)) > 0, torch.eye(3)[batch["labels"]] > 0)
-    assert dataset.model_arguments() == {"classes": list(COLOURS)}
+    assert dataset.model_arguments() == {"classes": list(COLOURS), "multi_label": False}
 
 
 def test_pretraining_gets_two_views_and_no_labels(folder):

@@ -98,6 +98,14 @@ def test_rotation_follows_the_flip(angle):
     assert error(render(image, flip=1, angle=angle), expected).any(2).mean() < 0.005
 
 
+@pytest.mark.parametrize("size", [21, 48])
+def test_quarter_turns_are_exact(size):
+    image = noise(size, size)
+    for quarters in range(4):
+        turned = render(image, flip=1, angle=90 * quarters)
+        assert np.array_equal(turned, np.rot90(image[:, ::-1], quarters))
+
+
 @pytest.mark.parametrize("operation", range(4))
 @given(share=st.floats(0, 1))
 def test_each_colour_operation(operation, share):
@@ -146,19 +154,29 @@ def test_all_steps_together():
     )
 
 
-@given(crop=crops(), size=st.integers(1, 70), cubic=st.booleans(), sigma=st.floats(0.1, 30))
-def test_the_routine_stays_inside_its_buffers(crop, size, cubic, sigma):
+@given(
+    crop=crops(),
+    size=st.integers(1, 70) | st.just(32),
+    cubic=st.booleans(),
+    sigma=st.just(0) | st.floats(0.1, 30),
+    angle=st.sampled_from([20, 90]),
+    channels=st.sampled_from([1, 3, 4, 7, 16]),
+    top=st.sampled_from([255, 65535]),
+)
+def test_the_routine_stays_inside_its_buffers(crop, size, cubic, sigma, angle, channels, top):
     """It checks no bounds, so guards around each buffer check the sizes that it asks for."""
-    image, box = crop
+    (image, box), level = crop, "B" if top == 255 else "H"
+    image = image.take(range(channels), axis=2, mode="wrap").astype(level)
     pitch = kernel.table_pitch(max(image.shape[:2]), size, sigma)
-    row = row_of(box, [(draws.CONTRAST, 0.5)], sigma=sigma, angle=20)
+    row = row_of(box, [(draws.CONTRAST, 0.5)], sigma=sigma, angle=angle)
+    row = np.pad(row, ((0, 0), (0, 0 if channels == 3 else 2 * channels)))
+    floats = kernel.scratch_size(image.shape[1], size, channels, pitch)
+    lengths = channels * size * size + kernel.BLOCK, floats, image.size + kernel.BLOCK
     views = []
     for fill in (0, 77):  # what lies in a buffer beforehand must not reach the view either
-        lengths = 3 * size * size + kernel.BLOCK, kernel.scratch_size(image.shape[1], size, pitch)
-        lengths += (image.size + kernel.BLOCK,)
-        buffers = [np.full(n + 8192, fill, kind) for n, kind in zip(lengths, "BfB")]
+        buffers = [np.full(n + 8192, fill, kind) for n, kind in zip(lengths, (level, "f", level))]
         out, scratch, corner = (buffer[4096:-4096] for buffer in buffers)
-        prepare()(image[None], row, out, size, cubic, scratch, pitch, corner)
+        prepare(top)(image[None], row, out, size, cubic, scratch, pitch, corner)
         assert all((b[:4096] == fill).all() and (b[-4096:] == fill).all() for b in buffers)
         views.append(out[: -kernel.BLOCK])
     assert np.array_equal(*views)

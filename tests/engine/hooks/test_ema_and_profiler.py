@@ -5,10 +5,10 @@ import pytest
 import torch
 from mmengine.hooks import Hook
 
-from selfsup.api.models import load_model
-from selfsup.backbones.load import load_backbone
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.errors import SelfsupError
+from selfsup.weights.load import load_backbone
+from selfsup.weights.whole_model import load_model
 from tests.tiny import assert_same_state, last_checkpoint, train_tiny, write_splits
 
 STEPS = 6  # to an epoch

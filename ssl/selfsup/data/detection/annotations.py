@@ -36,6 +36,7 @@ class LabelledImage:
         boxes: (K, 4) x1, y1, x2, y2 in pixels, as the file has them: they may overhang the image.
         labels: (K,) indices into the set's classes.
         dropped: How many degenerate boxes were left out.
+        group: Equal for images that stay on one side of a hold-out.
     """
 
     path: str
@@ -48,6 +49,7 @@ class LabelledImage:
     areas: np.ndarray
     masks: tuple[Any, ...]
     dropped: int = 0
+    group: int | None = None
 
     @classmethod
     def of(

@@ -10,16 +10,18 @@ import torch
 
 from selfsup.console import logger, warn_once
 from selfsup.data.batches import BatchSet, Moment
-from selfsup.data.decode import UnreadableImage
 from selfsup.data.detection import geometry, masks, pixels
 from selfsup.data.detection.annotations import DetectionSet, LabelledImage
-from selfsup.data.detection.splits import Splits, label_subset
+from selfsup.data.detection.splits import DetectionSplits, label_subset
+from selfsup.data.formats import with_format
+from selfsup.data.images import FileSet
+from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.registry import DATASETS
-from selfsup.storage.preprocessing import IMAGENET_MEAN
+from selfsup.storage.pixel_format import RGB
+from selfsup.storage.preprocessing import Preprocessing
 
-_PADDING = tuple(255 * value for value in IMAGENET_MEAN)
 _RUN = 64  # images of one orientation in a row; a multiple of the usual total batch sizes
 
 
@@ -53,7 +55,7 @@ class DetectionDataset(BatchSet):
         self.image_size, self.max_pixels = data.image_size, data.max_pixels
         self.scales, self.flips = (scales[0], scales[1]), (flip, vertical_flip)
         self.masks, self.difficult = masks, difficult
-        splits = Splits(data.source, data)
+        splits = DetectionSplits(data.source, data)
         found, validation = splits.training(), None if data.val_source else splits.validation()
         self._held_out = validation.paths if validation and validation.split == "holdout" else None
         self.images = found = label_subset(found, data.label_fraction, data.split_seed)
@@ -61,6 +63,10 @@ class DetectionDataset(BatchSet):
         if masks:
             self._require_masks()
         pixels.verify(found)
+        self.pixels = (
+            with_format(data, FileSet(found.paths, max_pixels=data.max_pixels)).pixels or RGB
+        )
+        self._padding = [self.pixels.top * x for x in Preprocessing().with_pixels(self.pixels).mean]
         for note in found.notes:
             logger.info(note)
         dropped = f"; {found.dropped} degenerate boxes dropped" if found.dropped else ""
@@ -102,7 +108,7 @@ class DetectionDataset(BatchSet):
         sizes = [picture.shape[:2] for picture, _ in samples]
         height, width = np.max(sizes, axis=0).tolist()
         # The detector pads on to its own divisor, and refills the padding with its own mean.
-        stacked = np.stack([geometry.pad(p, height, width, _PADDING) for p, _ in samples])
+        stacked = np.stack([geometry.pad(p, height, width, self._padding) for p, _ in samples])
         batch = {
             "inputs": torch.from_numpy(stacked).permute(0, 3, 1, 2),
             "labels": [target for _, target in samples],
@@ -119,7 +125,7 @@ class DetectionDataset(BatchSet):
         for step in range(len(self)):
             image = self.images.images[(index + step) % len(self)]
             try:
-                picture = pixels.load(image, side, self.max_pixels)
+                picture = pixels.load(image, side, self.max_pixels, self.pixels)
                 break
             except UnreadableImage as error:
                 if step == len(self) - 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -11,8 +12,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from selfsup.data.detection import files, masks
+from selfsup.data import files
+from selfsup.data.detection import masks
 from selfsup.data.detection.annotations import Box, DetectionSet, LabelledImage, class_name
+from selfsup.data.detection.files import Recognised, shown_size
+from selfsup.data.names import split_word
+from selfsup.data.texts import Texts
 from selfsup.errors import SelfsupError
 
 _KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"file_name"', b'"category_id"')
@@ -33,29 +38,35 @@ def _files(folder: Path) -> list[Path]:
     for place in filter(None, (folder, files.subfolder(folder, "annotations"))):
         named = [p for p in files.files_in(place, ".json") if not p.name.startswith(_OTHER_TASKS)]
         found += filter(_looks_like_coco, named[:_MOST_CANDIDATES])
-    return found
+    return [file for file in found if not _labels_whole_images(file)]
 
 
-def find(path: Path) -> files.Layout | None:
+def _labels_whole_images(path: Path) -> bool:
+    """iNaturalist and camera-trap sets use COCO's form with a class for each image, and no box."""
+    sample = files.peek(path)
+    return sample.count(b'"category_id"') > 2 and not re.search(b'"bbox"|"segmentation"', sample)
+
+
+def find(path: Path, texts: Texts) -> Recognised | None:
     if path.is_file():
         is_coco = path.suffix.lower() == ".json" and _looks_like_coco(path)
-        return files.Layout("coco", {"all": partial(read, path)}) if is_coco else None
+        return Recognised("coco", {"all": partial(read, path, texts)}) if is_coco else None
     groups: dict[str, list[Path]] = {}
     for file in _files(path):
-        groups.setdefault(files.split_word(file.stem) or "all", []).append(file)
+        groups.setdefault(split_word(file.stem) or "all", []).append(file)
     for split, folders in files.split_folders(path).items():
         if split not in groups and (found := [f for folder in folders for f in _files(folder)]):
             groups[split] = found
     unused = groups.pop("all", []) if "train" in groups else []
     notes = tuple(f"{file} is not used, because its name says no split." for file in unused)
-    readers: dict[str, Callable[[float], DetectionSet]] = {
-        split: partial(read, found[0]) if len(found) == 1 else partial(_ambiguous, found)
+    readers: dict[str, Callable[[], DetectionSet]] = {
+        split: partial(read, found[0], texts) if len(found) == 1 else partial(_ambiguous, found)
         for split, found in groups.items()
     }
-    return files.Layout("coco", readers, notes) if readers else None
+    return Recognised("coco", readers, notes) if readers else None
 
 
-def _ambiguous(found: list[Path], limit_mb: float) -> DetectionSet:
+def _ambiguous(found: list[Path]) -> DetectionSet:
     raise SelfsupError(
         f"Several COCO files could be meant: {', '.join(map(str, found))}. Name the file itself "
         "with --data, and the validation file with --val-data."
@@ -110,7 +121,7 @@ class _ImageFinder:
         home = file.parent
         roots = [home.parent, home] if home.name.lower() == "annotations" else [home]
         subset = file.stem.removeprefix("instances_")
-        split = files.split_word(file.stem)
+        split = split_word(file.stem)
         specific: list[Path] = []
         general: list[Path] = []
         for root in roots:
@@ -159,21 +170,27 @@ def _refuse_repeats(path: Path, section: str, ids: list[Any]) -> None:
             )
 
 
-def read(path: Path, limit_mb: float) -> DetectionSet:
+def read(path: Path, texts: Texts) -> DetectionSet:
     """A large file is parsed once, although training and validation each ask for both splits."""
     status = path.stat()
     if status.st_size < _SLOW_TO_PARSE:
-        return _parse(path, limit_mb)
-    return _remembered(path, limit_mb, (status.st_size, status.st_mtime_ns))
+        return _parse(path, texts)
+    version = status.st_size, status.st_mtime_ns
+    found, opened = _remembered(path, texts.limit_mb, texts.encoding, version)
+    texts.opened.update(opened)
+    return found
 
 
 @lru_cache(maxsize=2)
-def _remembered(path: Path, limit_mb: float, version: tuple[int, int]) -> DetectionSet:
-    return _parse(path, limit_mb)
+def _remembered(
+    path: Path, limit_mb: float, encoding: str | None, version: tuple[int, int]
+) -> tuple[DetectionSet, dict[str, str]]:
+    texts = Texts(limit_mb, encoding)
+    return _parse(path, texts), texts.opened
 
 
-def _parse(path: Path, limit_mb: float) -> DetectionSet:
-    content = files.read_json(path, limit_mb)
+def _parse(path: Path, texts: Texts) -> DetectionSet:
+    content = texts.json(path)
     if not isinstance(content, dict):
         raise SelfsupError(f"{path} is not a COCO annotation file: it holds no 'images'.")
     if content.get("annotations") is None:
@@ -186,7 +203,7 @@ def _parse(path: Path, limit_mb: float) -> DetectionSet:
         name = record.get("file_name") or record.get("coco_url") or record["id"]
         file = locate(str(name))
         size = int(float(record.get("width") or 0)), int(float(record.get("height") or 0))
-        return identifier(record["id"]), file, size if min(size) > 0 else files.shown_size(file)
+        return identifier(record["id"]), file, size if min(size) > 0 else shown_size(file)
 
     images = each(path, "images", content.get("images"), parse_image)
     _refuse_repeats(path, "images", [image_id for image_id, _, _ in images])

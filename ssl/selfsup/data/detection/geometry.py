@@ -19,7 +19,11 @@ def resize(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     if array.shape[1::-1] == size:
         return array
     shrinking = size[0] < array.shape[1]
-    return cv2.resize(array, size, interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+    method = cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR
+    if array.ndim == 2 or array.shape[2] in (3, 4):
+        return cv2.resize(array, size, interpolation=method)
+    planes = np.ascontiguousarray(np.moveaxis(array, 2, 0))  # OpenCV averages four at most
+    return np.dstack([cv2.resize(plane, size, interpolation=method) for plane in planes])
 
 
 def round_up(value: int, divisor: int) -> int:
@@ -27,8 +31,8 @@ def round_up(value: int, divisor: int) -> int:
 
 
 def pad(array: np.ndarray, height: int, width: int, fill: Sequence[float]) -> np.ndarray:
-    """`array` at the top left of a canvas of the colour `fill`, which is on the 0 to 255 scale."""
-    canvas = np.empty((height, width, 3), np.uint8)
+    """`array` at the top left of a canvas of the levels `fill`."""
+    canvas = np.empty((height, width, array.shape[2]), array.dtype)
     rows, columns = array.shape[:2]
     canvas[:rows, :columns] = array
     canvas[rows:] = canvas[:rows, columns:] = np.rint(fill)

@@ -16,6 +16,7 @@ from selfsup.console import progress
 from selfsup.data.detection.annotations import DetectionSet, LabelledImage
 from selfsup.data.detection.files import shown_size
 from selfsup.errors import SelfsupError
+from selfsup.storage.pixel_format import RGB, PixelFormat
 
 if TYPE_CHECKING:
     from selfsup.data.settings import DataSettings
@@ -58,24 +59,27 @@ def verify(images: DetectionSet, scoring: DataSettings | None = None) -> None:
         raise SelfsupError(problems[0] + more)
 
 
-def load(image: LabelledImage, longer_side: int | None, max_pixels: int) -> np.ndarray:
+def load(
+    image: LabelledImage, longer_side: int | None, max_pixels: int, pixels: PixelFormat = RGB
+) -> np.ndarray:
     """The picture; given `longer_side`, possibly a smaller one that is still at least that long."""
-    from selfsup.data.decode import decode
+    from selfsup.data.pixels.decode import decode
 
     min_side = None
     if longer_side is not None and min(image.size) > 0:
         min_side = math.ceil(longer_side * min(image.size) / max(image.size))
-    return decode(image.path, min_side=min_side, max_pixels=max_pixels)
+    return decode(image.path, min_side=min_side, max_pixels=max_pixels, pixels=pixels)
 
 
 def load_to_score(
     image: LabelledImage, settings: DataSettings, skipped: list[tuple[str, str]]
 ) -> np.ndarray | None:
-    """The picture at full size. None, and an entry in `skipped`, if the settings let it fail."""
-    from selfsup.data.decode import UnreadableImage
+    """The image at full size, in `settings.pixels`. None, and an entry in `skipped`, if the
+    settings let it fail."""
+    from selfsup.data.pixels.decode import UnreadableImage
 
     try:
-        return load(image, None, settings.max_pixels)
+        return load(image, None, settings.max_pixels, settings.pixels or RGB)
     except UnreadableImage as error:
         if not settings.skip_unreadable_val:
             raise SelfsupError(

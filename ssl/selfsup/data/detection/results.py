@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import logger, warn_once
-from selfsup.data.detection import coco, files, masks
+from selfsup.data.detection import coco, masks
 from selfsup.data.detection.annotations import DetectionSet
 from selfsup.data.detection.geometry import to_xywh
+from selfsup.data.texts import Texts
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 
@@ -162,7 +163,7 @@ class _ImageIndex:
 def read_results(path: str | Path, truth: DetectionSet, limit_mb: float = 4096) -> list[Detections]:
     """A COCO results file as one `Detections` for each image of `truth`."""
     path = Path(path)
-    content = files.read_json(path, limit_mb)
+    content = Texts(limit_mb).json(path)
     if isinstance(content, dict) and "annotations" in content:
         content = content["annotations"]
     if not isinstance(content, list):

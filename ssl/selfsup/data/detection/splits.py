@@ -3,34 +3,59 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection import coco, files, voc, yolo
+from selfsup.data import files
+from selfsup.data.detection import box_tables, coco, cvat, labelme, voc, yolo
 from selfsup.data.detection.annotations import DetectionSet
+from selfsup.data.detection.files import Recognised
+from selfsup.data.holdout import checked_share, draw
+from selfsup.data.lists.stated import checked
+from selfsup.data.names import split_word
 from selfsup.data.settings import DataSettings
+from selfsup.data.texts import Texts
 from selfsup.errors import SelfsupError, suggest
 
+_MOST_WRAPPERS = 8
 
-def _find(path: Any) -> files.Layout | None:
+
+def _find(path: Any, texts: Texts, columns: Any = None) -> Recognised | None:
     if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
         return None
-    path = Path(os.path.abspath(path))
+    finders: list[Callable[[Path, Texts], Recognised | None]] = [
+        *(yolo.find_described, coco.find, voc.find, yolo.find, cvat.find, labelme.find),
+        partial(box_tables.find, stated=checked(columns)),
+    ]
     with files.listing_once():
-        return yolo.find_described(path) or coco.find(path) or voc.find(path) or yolo.find(path)
+        for _ in range(_MOST_WRAPPERS):
+            for find in finders:
+                if found := find(Path(os.path.abspath(path)), texts):
+                    return found
+            if (path := files.wrapped(os.fspath(path))) is None:
+                break
+    return None
 
 
-def is_detection_set(path: Any) -> bool:
-    """Whether `path` is a COCO, VOC or YOLO set: its folder, its JSON file or its YAML file."""
-    return _find(path) is not None
+def detection_format(path: Any, settings: DataSettings | None = None) -> str | None:
+    """The format of a set of boxes, given as its folder or its one annotation file."""
+    settings = settings or DataSettings()
+    found = _find(path, Texts.of(settings), settings.columns)
+    return None if found is None else found.format
+
+
+def is_detection_set(path: Any, settings: DataSettings | None = None) -> bool:
+    return detection_format(path, settings) is not None
 
 
 def split_names(path: str | Path) -> list[str]:
     """The splits that the set comes with, or `all` if it has none."""
-    return list(Splits(path).layout.readers)
+    return list(DetectionSplits(path).layout.readers)
 
 
 def open_detection(
@@ -41,31 +66,32 @@ def open_detection(
     `train` is what training sees, which never includes a validation image. None is the split to
     validate on: `val`, else `test`, else `holdout`, a seeded share of the training images.
     """
-    return Splits(path, settings).open(split)
+    return DetectionSplits(path, settings).open(split)
 
 
 def _usual_name(split: str | None) -> str | None:
-    return (files.split_word(split) if split and split.isalpha() else None) or split
+    return (split_word(split) if split and split.isalpha() else None) or split
 
 
-class Splits:
+class DetectionSplits:
     """The splits of one set. Each is read at most once."""
 
     def __init__(self, path: Any, settings: DataSettings | None = None) -> None:
-        layout = _find(path)
+        self.settings = settings or DataSettings()
+        self.texts = Texts.of(self.settings)
+        layout = _find(path, self.texts, self.settings.columns)
         if layout is None:
             if not isinstance(path, str | os.PathLike):
                 raise SelfsupError("Name a COCO, VOC or YOLO set with --data.")
             if not os.path.exists(path):
                 raise SelfsupError(f"No such file or folder: {path}")
             if str(path).lower().endswith(".json"):
-                coco.read(Path(path), DataSettings.max_annotation_mb)  # says what is wrong
+                coco.read(Path(path), self.texts)  # says what is wrong
             raise SelfsupError(
-                f"{path} is not a detection set. Expected a COCO JSON file, VOC XML files or YOLO "
-                "label files, in one of the layouts in docs/detection.md."
+                f"{path} is not a detection set. Expected COCO, VOC, YOLO, LabelMe or CVAT "
+                "files, or a CSV of boxes, in one of the layouts in docs/detection.md."
             )
         self.path, self.layout = str(path), layout
-        self.settings = settings or DataSettings()
         self._read: dict[str, DetectionSet] = {}
 
     def open(self, split: str | None) -> DetectionSet:
@@ -94,8 +120,8 @@ class Splits:
     def read(self, name: str) -> DetectionSet:
         """A split as the files have it."""
         if name not in self._read:
-            found = self.layout.readers[name](self.settings.max_annotation_mb)
-            notes = self.layout.notes + found.notes
+            found = self.layout.readers[name]()
+            notes = (*self.layout.notes, *found.notes, *self.texts.notes)
             self._read[name] = replace(found, source=self.path, split=name, notes=notes)
         return self._read[name]
 
@@ -131,7 +157,9 @@ class Splits:
     def _elsewhere(self) -> DetectionSet | None:
         if self.settings.val_source is None:
             return None
-        return Splits(self.settings.val_source, replace(self.settings, val_source=None)).whole()
+        return DetectionSplits(
+            self.settings.val_source, replace(self.settings, val_source=None)
+        ).whole()
 
     def _own_validation(self) -> DetectionSet | None:
         """None if there is no such split, or if it is the training split over again."""
@@ -144,7 +172,7 @@ class Splits:
     def training(self) -> DetectionSet:
         # For pretraining, the other set may be class folders, which share no split with this one.
         source = self.settings.val_source
-        if source is not None and not is_detection_set(source):
+        if source is not None and not is_detection_set(source, self.settings):
             return self.read(self._training_name())
         validation = self._elsewhere() or self._own_validation()
         if validation is not None and len(unseen := self._unseen(validation)):
@@ -158,14 +186,16 @@ class Splits:
         return self._own_validation() or self._hold_out()[1]
 
     def _hold_out(self) -> tuple[DetectionSet, DetectionSet]:
-        pool, share = self.read(self._training_name()), self.settings.holdout
-        if not 0 <= share < 1:
-            raise SelfsupError(f"data.holdout must be at least 0 and below 1, not {share}.")
+        pool, share = self.read(self._training_name()), checked_share(self.settings.holdout)
         count = min(max(round(share * len(pool)), int(share > 0)), max(len(pool) - 1, 0))
         order = np.random.default_rng(self.settings.split_seed).permutation(len(pool)).tolist()
         boxed = [index for index in order if pool.images[index].counted.any()]
         if count and len(boxed) > 1:  # each side needs an image with a box
             order = [boxed[0], *(i for i in order if i not in (boxed[0], boxed[-1])), boxed[-1]]
+        if pool.images and pool.images[0].group is not None:
+            groups = np.array([image.group for image in pool.images])
+            held = draw(np.zeros(len(pool), np.int64), groups, share, self.settings.split_seed)
+            order, count = np.argsort(~held).tolist(), int(held.sum())
         note = f"No separate validation split: {count} of {len(pool)} images are held out."
         return (
             pool.subset(sorted(order[count:]), split="train", notes=(*pool.notes, note)),
@@ -188,3 +218,6 @@ def label_subset(images: DetectionSet, fraction: float, seed: int) -> DetectionS
         (rest if labels <= seen else first).append(index)
         seen |= labels
     return images.subset(sorted((first + rest)[: max(1, round(fraction * len(images)))]))
+
+
+Splits = DetectionSplits

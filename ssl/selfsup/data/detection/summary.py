@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfsup.data.detection.files import shown_size
 from selfsup.data.detection.pixels import size_problem
-from selfsup.data.detection.splits import Splits
+from selfsup.data.detection.splits import DetectionSplits
 from selfsup.errors import SelfsupError
 
 if TYPE_CHECKING:
@@ -20,7 +20,10 @@ def describe(path: str | Path, settings: DataSettings | None = None) -> dict[str
 
     Problems stop training or change a score. Only image headers are read.
     """
-    splits = Splits(path, settings)
+    return describe_splits(DetectionSplits(path, settings))
+
+
+def describe_splits(splits: DetectionSplits) -> dict[str, Any]:
     sets = {name: splits.read(name) for name in splits.layout.readers}
     counts: dict[str, dict[str, Any]] = {}
     problems: list[str] = []

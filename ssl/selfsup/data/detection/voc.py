@@ -6,13 +6,12 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.detection import files
+from selfsup.data import files
 from selfsup.data.detection.annotations import (
     Box,
     DetectionSet,
@@ -20,6 +19,10 @@ from selfsup.data.detection.annotations import (
     class_name,
     with_ids_from_names,
 )
+from selfsup.data.detection.files import Recognised, shown_size
+from selfsup.data.detection.xml_files import parse_xml
+from selfsup.data.names import IMAGE_SUFFIXES, split_word
+from selfsup.data.texts import Texts
 from selfsup.errors import SelfsupError
 
 _XML_FOLDERS = ("Annotations", "labels", "xml", "xmls")
@@ -63,7 +66,7 @@ def _splits_of(folder: Path) -> dict[str, list[_Part]]:
     sets = files.subfolder(folder, "ImageSets")
     splits: dict[str, list[_Part]] = {}
     for listing in files.files_in(files.subfolder(sets, "Main") or sets, ".txt") if sets else []:
-        word = files.split_word(listing.stem)
+        word = split_word(listing.stem)
         # `cat_train.txt` and the like are the classification task's lists.
         if word and listing.stem.isalpha() and listing.stat().st_size:
             splits[word] = [replace(part, listing=listing)]
@@ -76,7 +79,7 @@ def _splits_of(folder: Path) -> dict[str, list[_Part]]:
     return splits or {"all": [part]}
 
 
-def find(path: Path) -> files.Layout | None:
+def find(path: Path, texts: Texts) -> Recognised | None:
     notes: tuple[str, ...] = ()
     if path.is_file():
         sets = next((p for p in path.parents[:2] if p.name.lower() == "imagesets"), None)
@@ -84,7 +87,7 @@ def find(path: Path) -> files.Layout | None:
         splits = {"all": [replace(part, listing=path)]} if part else {}
     elif not (splits := _splits_of(path)):
         kit = files.subfolder(path, "VOCdevkit") or path
-        folders = [Path(e.path) for e in files.entries(kit) if e.name.upper().startswith("VOC")]
+        folders = [f for f in files.subfolders(kit) if f.name.upper().startswith("VOC")]
         years = {folder.name: found for folder in folders if (found := _splits_of(folder))}
         if len(years) == 1:
             (splits,) = years.values()
@@ -94,7 +97,7 @@ def find(path: Path) -> files.Layout | None:
     if not splits:
         return None
     reader = _Reader(splits)
-    return files.Layout("voc", {split: partial(reader.read, split) for split in splits}, notes)
+    return Recognised("voc", {split: partial(reader.read, split, texts) for split in splits}, notes)
 
 
 def _together(years: dict[str, dict[str, list[_Part]]]) -> dict[str, list[_Part]]:
@@ -106,28 +109,6 @@ def _together(years: dict[str, dict[str, list[_Part]]]) -> dict[str, list[_Part]
         )
     tests = [year["test"] for year in years.values() if "test" in year]
     return {"train": train, "test": tests[0]} if tests else {"train": train}
-
-
-def _parse_xml(path: Path, limit_mb: float) -> Element:
-    def refuse(*_: object) -> None:
-        raise SelfsupError(f"{path} declares XML entities, which are not expanded. Remove them.")
-
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-    parser.buffer_text = True
-    parser.StartElementHandler = lambda tag, _: builder.start(tag.split(":")[-1].lower(), {})
-    parser.EndElementHandler = lambda tag: builder.end(tag.split(":")[-1].lower())
-    parser.CharacterDataHandler = builder.data
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
-    text = files.read_text(path, limit_mb)
-    blank_lines = text.count("\n", 0, len(text) - len(text.lstrip()))
-    try:
-        parser.Parse(text.lstrip(), True)
-    except expat.ExpatError as error:
-        raise SelfsupError(
-            f"{path}, line {error.lineno + blank_lines}: not valid XML "
-            f"({expat.ErrorString(error.code)}). Fix it or export it again."
-        ) from None
-    return builder.close()
 
 
 def _text(element: Element, tag: str) -> str:
@@ -179,10 +160,10 @@ class _Reader:
         self.parsed: dict[Path, LabelledImage] = {}
         self.sets: dict[str, DetectionSet] = {}
 
-    def read(self, split: str, limit_mb: float) -> DetectionSet:
+    def read(self, split: str, texts: Texts) -> DetectionSet:
         if not self.sets:
             found = {
-                name: [self._read_part(part, limit_mb) for part in parts]
+                name: [self._read_part(part, texts) for part in parts]
                 for name, parts in self.splits.items()
             }
             classes = tuple(sorted(self.labels))
@@ -202,29 +183,29 @@ class _Reader:
                 )
         return self.sets[split]
 
-    def _read_part(self, part: _Part, limit_mb: float) -> tuple[list[LabelledImage], list[str]]:
+    def _read_part(self, part: _Part, texts: Texts) -> tuple[list[LabelledImage], list[str]]:
         """The images, and the paths of those without an XML file."""
         labelled = _by_stem(part.annotations, (".xml",), part.deep)
-        pictures = _by_stem(part.images, files.IMAGE_SUFFIXES, part.deep)
+        pictures = _by_stem(part.images, IMAGE_SUFFIXES, part.deep)
         stems = list(labelled)
         if part.listing is not None:
-            stems = self._listed(part.listing, labelled.keys() | pictures.keys(), limit_mb)
+            stems = self._listed(part.listing, labelled.keys() | pictures.keys(), texts)
         images = []
         for stem in progress(stems, "reading annotations", len(stems)):
             if stem not in labelled:
                 file = str(pictures[stem])
-                images.append(LabelledImage.of(file, stem, files.shown_size(file), []))
+                images.append(LabelledImage.of(file, stem, shown_size(file), []))
                 continue
             if (xml := labelled[stem]) not in self.parsed:
-                self.parsed[xml] = self._read_file(xml, pictures.get(stem), part.images, limit_mb)
+                self.parsed[xml] = self._read_file(xml, pictures.get(stem), part.images, texts)
             images.append(self.parsed[xml])
         if part.listing is not None:
             return images, [str(pictures[stem]) for stem in stems if stem not in labelled]
         return images, sorted(set(map(str, pictures.values())) - {image.path for image in images})
 
-    def _listed(self, listing: Path, known: set[str], limit_mb: float) -> list[str]:
+    def _listed(self, listing: Path, known: set[str], texts: Texts) -> list[str]:
         stems = []
-        for number, line in files.read_lines(listing, limit_mb):
+        for number, line in texts.lines(listing):
             spellings = (line, line.rsplit(".", 1)[0], line.split()[0], line.strip('"'))
             stem = next((t for name in spellings for t in files.tails(name) if t in known), None)
             if stem is None and not line.startswith("#"):
@@ -236,14 +217,14 @@ class _Reader:
         return list(dict.fromkeys(filter(None, stems)))
 
     def _read_file(
-        self, xml: Path, picture: Path | None, folder: Path, limit_mb: float
+        self, xml: Path, picture: Path | None, folder: Path, texts: Texts
     ) -> LabelledImage:
-        root = _parse_xml(xml, limit_mb)
+        root = parse_xml(xml, texts)
         if root.tag != "annotation":
             raise SelfsupError(f"{xml} starts with <{root.tag}>, not VOC's <annotation>. Move it.")
         # The image that shares the file's stem comes first: <filename> goes stale on renaming.
         named = _text(root, "filename").replace("\\", "/").split("/")[-1] or f"{xml.stem}.jpg"
         file = str(picture or folder / named)
         width, height = (int(_number(root, f"size/{s}", str(xml), 0)) for s in ("width", "height"))
-        size = (width, height) if min(width, height) > 0 else files.shown_size(file)
+        size = (width, height) if min(width, height) > 0 else shown_size(file)
         return LabelledImage.of(file, xml.stem, size, _objects(root, xml, self.labels))

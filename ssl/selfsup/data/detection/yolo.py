@@ -10,55 +10,56 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from selfsup.data.detection import files
+from selfsup.data import files
 from selfsup.data.detection.annotations import class_name
+from selfsup.data.detection.files import PREDICTIONS, Recognised
 from selfsup.data.detection.yolo_labels import Project, label_folder, locate, read
+from selfsup.data.names import IMAGE_SUFFIXES, split_word
+from selfsup.data.texts import Texts
 from selfsup.errors import SelfsupError
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
-_YAML_LIMIT_MB = 16
 
 
-def find_described(path: Path) -> files.Layout | None:
+def find_described(path: Path, texts: Texts) -> Recognised | None:
     """A set with an Ultralytics `data.yaml`, under any name."""
-    if (described := _description(path)) is None:
+    if (described := _description(path, texts)) is None:
         return None
     project = _from_yaml(*described)
     sources = [source for found in project.sources.values() for source in found]
     if path.is_dir() and sources and all(map(_is_class_folders, sources)):
         return None
-    return _layout(project)
+    return _layout(project, texts)
 
 
 def _is_class_folders(source: Path) -> bool:
     """Ultralytics' classification sets often come with the same kind of YAML file."""
-    if label_folder(source) != source or files.files_in(source, *files.IMAGE_SUFFIXES):
+    if label_folder(source) != source or files.files_in(source, *IMAGE_SUFFIXES):
         return False
-    folders = [entry for entry in files.entries(source) if entry.is_dir()]
-    return len(folders) > 1 and not files.files_in(source, ".txt", deep=True)
+    return len(files.subfolders(source)) > 1 and not files.files_in(source, ".txt", deep=True)
 
 
 def _names_paths(content: dict[str, Any]) -> bool:
     """Whether a split is given as a path, unlike in the settings of some training script."""
-    values = (value for key, value in content.items() if key.isalpha() and files.split_word(key))
+    values = (value for key, value in content.items() if key.isalpha() and split_word(key))
     return any(isinstance(value, str | list) for value in values)
 
 
-def _description(path: Path) -> tuple[Path, dict[str, Any]] | None:
+def _description(path: Path, texts: Texts) -> tuple[Path, dict[str, Any]] | None:
     candidates = [path] if path.is_file() else files.files_in(path, ".yaml", ".yml")[:50]
     for file in sorted(candidates, key=lambda p: p.stem not in ("data", "dataset")):
         if file.suffix.lower() not in (".yaml", ".yml"):
             continue
         text = files.peek(file)
         keys = (rb"\b(names|nc)[\"']?\s*:", rb"(?i)\b(train|val|valid|validation|test)[\"']?\s*:")
-        content = _read_yaml(file) if all(re.search(key, text) for key in keys) else None
+        content = _read_yaml(file, texts) if all(re.search(key, text) for key in keys) else None
         if content and (file == path or _names_paths(content)):
             return file, content
     return None
 
 
-def find(path: Path) -> files.Layout | None:
+def find(path: Path, texts: Texts) -> Recognised | None:
     """A set known by its label files alone."""
     if not path.is_dir():
         return None
@@ -71,14 +72,14 @@ def find(path: Path) -> files.Layout | None:
     ]
     if not any(map(_has_labels, folders)):
         return None
-    return _layout(_named(Project(path, sources, None), folders))
+    return _layout(_named(Project(path, sources, None), folders, texts), texts)
 
 
 def _has_labels(folder: Path) -> bool:
     """Whether an image of `folder` has a text file with a line of YOLO's."""
     for home in dict.fromkeys((label_folder(folder), folder)):
         if labels := files.files_in(home, ".txt", deep=home != folder):
-            images = files.files_in(folder, *files.IMAGE_SUFFIXES, deep=home != folder)
+            images = files.files_in(folder, *IMAGE_SUFFIXES, deep=home != folder)
             stems = {image.stem for image in images}
             paired = islice((label for label in labels if label.stem in stems), 200)
             if any(_LABEL_LINE.match(files.peek(label, 256)) for label in paired):
@@ -86,7 +87,7 @@ def _has_labels(folder: Path) -> bool:
     return False
 
 
-def _named(project: Project, folders: list[Path]) -> Project:
+def _named(project: Project, folders: list[Path], texts: Texts) -> Project:
     """With its class names. Those of a folder such as `valid/images` lie above it."""
     above = [project.root]
     while len(above) < 3 and _is_part(above[-1].name):
@@ -95,7 +96,7 @@ def _named(project: Project, folders: list[Path]) -> Project:
     for home in (project.root, *folders, *map(label_folder, folders), *above[1:], *beside):
         if file := next((home / n for n in _NAME_FILES if (home / n).is_file()), None):
             return replace(project, names=file)
-        if home in above[1:] and (described := _description(home)):
+        if home in above[1:] and (described := _description(home, texts)):
             keypoints = "kpt_shape" in described[1]
             return replace(project, names=_yaml_names(*described), keypoints=keypoints)
     return project
@@ -104,13 +105,13 @@ def _named(project: Project, folders: list[Path]) -> Project:
 def _is_part(name: str) -> bool:
     """`images`, `obj`, `valid`, `train2017` or `obj_train_data`, but not `my_test_project`."""
     word = name.lower().removeprefix("obj_").removesuffix("_data").rstrip("0123456789")
-    return word in ("images", "obj") or (word.isalpha() and files.split_word(word) is not None)
+    return word in ("images", "obj") or (word.isalpha() and split_word(word) is not None)
 
 
 def _listed_folders(listing: Path) -> list[Path]:
     """Where the first images of a list lie. Nothing if it is not a plain list of images."""
     lines = files.peek(listing, 4096)[:4096].decode(errors="replace").splitlines()[:20]
-    names = (line for line in lines if line.strip().lower().endswith(files.IMAGE_SUFFIXES))
+    names = (line for line in lines if line.strip().lower().endswith(IMAGE_SUFFIXES))
     found = (locate(name, listing, listing.parent) for name in names)
     return list(dict.fromkeys(image.parent for image in found if image))
 
@@ -121,7 +122,7 @@ def _split_folders(home: Path) -> dict[str, list[Path]]:
     for split, folders in files.split_folders(home).items():
         for folder in folders:
             images = files.subfolder(folder, "images") or folder
-            if not (folder / files.PREDICTIONS).is_file() or _has_labels(images):
+            if not (folder / PREDICTIONS).is_file() or _has_labels(images):
                 found.setdefault(split, []).append(images)
     return found
 
@@ -132,7 +133,7 @@ def _sources(root: Path) -> dict[str, list[Path]]:
     lists = {  # Darknet's, or those of Ultralytics' autosplit
         split: [file]
         for file in files.files_in(root, ".txt")
-        if file.stem.removeprefix("autosplit_").isalpha() and (split := files.split_word(file.stem))
+        if file.stem.removeprefix("autosplit_").isalpha() and (split := split_word(file.stem))
         if _listed_folders(file)
     }
     if found.keys() & {"train", "trainval"}:
@@ -148,17 +149,17 @@ def _sources(root: Path) -> dict[str, list[Path]]:
     return found or {"all": [images or root]}
 
 
-def _layout(project: Project) -> files.Layout:
-    readers: dict[str, Any] = {s: partial(read, project, s) for s in project.sources}
-    return files.Layout("yolo", readers, project.notes)
+def _layout(project: Project, texts: Texts) -> Recognised:
+    readers: dict[str, Any] = {s: partial(read, project, s, texts) for s in project.sources}
+    return Recognised("yolo", readers, project.notes)
 
 
-def _read_yaml(file: Path) -> dict[str, Any] | None:
+def _read_yaml(file: Path, texts: Texts) -> dict[str, Any] | None:
     import yaml
 
     try:
         # BaseLoader keeps every scalar as text, so classes named `no` or `007` stay themselves.
-        content = yaml.load(files.read_text(file, _YAML_LIMIT_MB), yaml.BaseLoader)
+        content = yaml.load(texts.text(file), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{file}, line {mark.line + 1}" if mark else file
@@ -174,7 +175,7 @@ def _from_yaml(file: Path, content: dict[str, Any]) -> Project:
     sources: dict[str, list[Path]] = {}
     notes = []
     for key, value in content.items():
-        split = files.split_word(key) if key.isalpha() else None
+        split = split_word(key) if key.isalpha() else None
         if split is None or value in ("", "null", "~", "None", []):
             continue
         found = []

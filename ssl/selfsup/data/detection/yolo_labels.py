@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.detection import files, masks
+from selfsup.data import files
+from selfsup.data.detection import masks
 from selfsup.data.detection.annotations import (
     Box,
     DetectionSet,
@@ -20,6 +21,9 @@ from selfsup.data.detection.annotations import (
     class_name,
     with_ids_from_names,
 )
+from selfsup.data.detection.files import PREDICTIONS, shown_size
+from selfsup.data.names import IMAGE_SUFFIXES
+from selfsup.data.texts import Texts
 from selfsup.errors import SelfsupError
 
 
@@ -48,27 +52,29 @@ def locate(line: str, listing: Path, root: Path) -> Path | None:
     return next((Path(os.path.abspath(p)) for p in places if os.path.isfile(p)), None)
 
 
-def _images(source: Path, root: Path, limit_mb: float) -> list[Path]:
+def _images(source: Path, root: Path, texts: Texts) -> list[Path]:
     if source.is_dir():
-        return files.files_in(source, *files.IMAGE_SUFFIXES, deep=True)
+        return files.files_in(source, *IMAGE_SUFFIXES, deep=True)
+    if source.name.lower().endswith(IMAGE_SUFFIXES):
+        return [source]
     found = []
-    for number, line in files.read_lines(source, limit_mb):
+    for number, line in texts.lines(source):
         if (place := locate(line, source, root)) is None:
             raise SelfsupError(f"{source}, line {number}: no such image: {line}. Fix the line.")
         found.append(place)
     return found
 
 
-def _label_files(project: Project, split: str, limit_mb: float) -> dict[Path, Path | None]:
+def _label_files(project: Project, split: str, texts: Texts) -> dict[Path, Path | None]:
     folders: dict[Path, Path] = {}
     found = {}
     others = {s for name, its in project.sources.items() for s in its if split == "all" != name}
     if split == "train" and "val" in project.sources:  # else test validates, and is taken out
         for listing in filter(Path.is_file, project.sources.get("test", ())):
             with contextlib.suppress(SelfsupError):  # said when that split is read
-                others.update(_images(listing, project.root, limit_mb))
+                others.update(_images(listing, project.root, texts))
     for source in project.sources[split]:
-        for image in _images(source, project.root, limit_mb):
+        for image in _images(source, project.root, texts):
             if others and (image in others or (split == "all" and others & {*image.parents})):
                 continue
             label = _label_of(image, folders)
@@ -81,19 +87,20 @@ def _label_of(image: Path, folders: dict[Path, Path]) -> Path | None:
     """`folders` remembers the label folder of each image folder."""
     if image.parent not in folders:
         folders[image.parent] = label_folder(image.parent)
-    places = (home / f"{image.stem}.txt" for home in (folders[image.parent], image.parent))
+    homes = folders[image.parent], image.parent
+    places = (home / f"{image.stem}.{ending}" for ending in ("txt", "TXT") for home in homes)
     return next((place for place in places if place.is_file()), None)
 
 
-def _unlisted(project: Project, training: Collection[Path], limit_mb: float) -> int:
+def _unlisted(project: Project, training: Collection[Path], texts: Texts) -> int:
     """How many labelled images lie beside those of a training list, and are in no split."""
-    if not any(source.is_file() for source in project.sources["train"]):
+    if all(source.is_dir() for source in project.sources["train"]):
         return 0
     homes = {image.parent for image in training}
-    left = {i for home in homes for i in files.files_in(home, *files.IMAGE_SUFFIXES)} - {*training}
+    left = {i for home in homes for i in files.files_in(home, *IMAGE_SUFFIXES)} - {*training}
     for split in project.sources.keys() - {"train"} if left else ():
         with contextlib.suppress(SelfsupError):  # said when that split is read
-            left -= _label_files(project, split, limit_mb).keys()
+            left -= _label_files(project, split, texts).keys()
     folders: dict[Path, Path] = {}
     return sum(_label_of(image, folders) is not None for image in left)
 
@@ -101,13 +108,13 @@ def _unlisted(project: Project, training: Collection[Path], limit_mb: float) -> 
 def _is_drawn(image: Path, source: Path) -> bool:
     """Whether `image` lies in the output of `selfsup predict`, in a folder inside `source`."""
     inside = (folder for folder in image.parents if source in folder.parents)
-    return any((folder / files.PREDICTIONS).is_file() for folder in inside)
+    return any((folder / PREDICTIONS).is_file() for folder in inside)
 
 
-def _rows(label: Path, keypoints: bool, limit_mb: float) -> list[tuple[int, int, list[float]]]:
+def _rows(label: Path, keypoints: bool, texts: Texts) -> list[tuple[int, int, list[float]]]:
     """(line number, class, coordinates) for each line."""
     rows = []
-    for number, line in files.read_lines(label, limit_mb):
+    for number, line in texts.lines(label):
         if not (words := line.split("#")[0].split()):
             continue
         try:
@@ -142,29 +149,29 @@ def _box(label: int, values: Sequence[float], size: tuple[int, int]) -> Box:
     return Box(label, masks.bounds(polygon), area=float(area), mask=polygon)
 
 
-def _names(project: Project, limit_mb: float) -> dict[int, str]:
+def _names(project: Project, texts: Texts) -> dict[int, str]:
     if isinstance(project.names, Path):
-        lines = files.read_text(project.names, limit_mb).strip().splitlines()
+        lines = texts.text(project.names).strip().splitlines()
         return dict(enumerate(filter(None, map(class_name, lines))))
     if project.names is not None:
         return project.names
     kinds = {
         kind
         for split in project.sources
-        for label in filter(None, _label_files(project, split, limit_mb).values())
-        for _, kind, _ in _rows(label, project.keypoints, limit_mb)
+        for label in filter(None, _label_files(project, split, texts).values())
+        for _, kind, _ in _rows(label, project.keypoints, texts)
     }
     return {kind: str(kind) for kind in sorted(kinds)}
 
 
-def read(project: Project, split: str, limit_mb: float) -> DetectionSet:
-    names = _names(project, limit_mb)
+def read(project: Project, split: str, texts: Texts) -> DetectionSet:
+    names = _names(project, texts)
     indices = {kind: index for index, kind in enumerate(names)}
-    labelled = _label_files(project, split, limit_mb)
+    labelled = _label_files(project, split, texts)
     images = []
     for image, label in progress(labelled.items(), "reading annotations", len(labelled)):
-        size, boxes = files.shown_size(str(image)), []
-        for number, kind, values in _rows(label, project.keypoints, limit_mb) if label else []:
+        size, boxes = shown_size(str(image)), []
+        for number, kind, values in _rows(label, project.keypoints, texts) if label else []:
             if kind not in indices:
                 raise SelfsupError(
                     f"{label}, line {number}: class {kind} has no name; the set names "
@@ -175,7 +182,7 @@ def read(project: Project, split: str, limit_mb: float) -> DetectionSet:
     notes = []
     if bare := sum(label is None for label in labelled.values()):
         notes.append(f"{bare} images have no label file and count as having no objects.")
-    if split == "train" and (left := _unlisted(project, labelled, limit_mb)):
+    if split == "train" and (left := _unlisted(project, labelled, texts)):
         notes.append(f"{left} labelled images are in no list file, and are not used.")
     spelled = list(names.values())
     return DetectionSet(

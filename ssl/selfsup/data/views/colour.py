@@ -1,4 +1,7 @@
-"""Compiled colour operations on a strip, with torchvision's meaning, on a scale of 0 to 255."""
+"""Compiled operations on a strip's colours, with torchvision's meaning, or on its bands.
+
+Values run from 0 to 255 at any depth.
+"""
 
 from __future__ import annotations
 
@@ -68,6 +71,26 @@ def gray_sum(strip: Any, size: int, rows: int, scratch: Any) -> float:
     sums = splat(0.0)
     for at in range(0, size * BLOCK, BLOCK):
         sums = sums + _gray(load(strip, at), load(strip, at + LANES), load(strip, at + 2 * LANES))
+    store(scratch, 0, sums)
+    total = 0.0
+    for row in range(rows):
+        total += scratch[row]
+    return total
+
+
+@inner
+def scale_band(band: Any, size: int, step: int, factor: float, level: float) -> None:
+    """Multiply and shift one band of a strip, whose vectors lie `step` apart."""
+    for at in range(0, size * step, step):
+        store(band, at, clamp(load(band, at) * splat(factor) + splat(level), 255.0))
+
+
+@inner
+def band_sum(band: Any, size: int, step: int, rows: int, scratch: Any) -> float:
+    """The sum of one band in the first `rows` rows of a strip."""
+    sums = splat(0.0)
+    for at in range(0, size * step, step):
+        sums = sums + load(band, at)
     store(scratch, 0, sums)
     total = 0.0
     for row in range(rows):

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from selfsup.data.batches import BatchSet, Moment
-from selfsup.data.cache import cached
-from selfsup.data.decode import UnreadableImage
+from selfsup.data.formats import with_format
+from selfsup.data.images import ImageSet
+from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import open_splits, resolve_settings, supervised_splits
+from selfsup.data.store.cache import cached
 from selfsup.data.training import load_training_images
 from selfsup.data.views.labelled import labelled_images
 from selfsup.data.views.maker import PendingViews, ViewMaker
@@ -23,21 +25,25 @@ from selfsup.registry import DATASETS
 # Images are decoded a few at a time, so that they are still in the CPU's cache when their views
 # are made, and so that a batch of large photographs is never in memory at once.
 _PIXELS_AT_ONCE = 1_000_000
-_LARGE_SIDE = 512
+_MAPPED_AT_ONCE = 16
+_SMALL_SIDE, _LARGE_SIDE = 128, 512
 
 
 @DATASETS.register_module()
 class ViewDataset(BatchSet):
-    """Batches whose `inputs` hold one uint8 (N, 3, H, W) channels-last tensor for each view.
+    """Batches whose `inputs` hold one (N, C, H, W) channels-last tensor of levels for each view.
 
     Args:
         data: Where the images are.
-        views: `View` configs, or any registered transform of one image. Default: SimCLR's two.
-        pipeline: 'fast', or 'reference' for torchvision's own transforms.
+        views: `View` configs, registered transforms of one image, or lists of mmcv steps.
+            Default: SimCLR's two.
+        pipeline: 'fast'; 'device' to change colours and blur on the training device; 'reference'
+            for torchvision's own transforms; or a whole mmcv pipeline, in place of `views`.
         labelled: Train on the labelled images, and give their `labels`.
         progressive: Start with smaller views: the arguments of `Progressive`, or its `start`.
         min_side: The shorter side down to which images may be shrunk when decoded or cached.
             None: only as far as even the smallest crop loses no detail.
+        indexed: Also give `indices`, the place in the set of each image that was really used.
     """
 
     def __init__(
@@ -45,27 +51,37 @@ class ViewDataset(BatchSet):
         *,
         data: DataSettings,
         views: Sequence[Any] | None = None,
-        pipeline: str = "fast",
+        pipeline: str | Sequence[Any] = "fast",
         labelled: bool = False,
         progressive: Mapping[str, Any] | float | None = None,
         min_side: int | None = None,
+        indexed: bool = False,
     ) -> None:
         if min_side is not None and not is_number(min_side, 1, whole=True):
             raise SelfsupError(f"min_side must be a number of pixels or None, not {min_side!r}.")
         data = resolve_settings(data)
+        self.labelled, self.indexed, self._data = labelled, indexed, data
         assert data.image_size is not None
-        self.maker = ViewMaker(views, data.image_size, pipeline, progressive)
-        self.labelled, self._data = labelled, data
+        images = self.open(data)
+        images = images.in_format(with_format(data, images).pixels)
+        self.maker = ViewMaker(views, data.image_size, pipeline, progressive, images.pixels)
         self.min_side = min_side or self.maker.source_side()
-        images = labelled_images(data) if labelled else open_splits(data).train
         self.images = cached(images, self.min_side, data)
         side, decodes = images.typical_side(), self.images is images
         # A JPEG decodes faster at a half, a quarter or an eighth of its size. For large images
         # it pays to read each header first and see how far that image's own crops allow this.
-        self._scales_each = decodes and side >= max(_LARGE_SIDE, 2 * self.maker.largest_side())
+        large = side >= max(_LARGE_SIDE, 2 * self.maker.largest_side())
+        self._scales_each = decodes and large and images.pixels.is_rgb
         if not decodes:
             side = min(side, self.min_side or side)
+        self._stacks = side <= _SMALL_SIDE  # copying a larger image costs more than a call for it
         self._at_once = 1 if self._scales_each else max(1, _PIXELS_AT_ONCE // side**2)
+        if getattr(self.images, "shard", None) is not None:  # nothing is decoded
+            self._at_once = max(self._at_once, _MAPPED_AT_ONCE)
+
+    def open(self, data: DataSettings) -> ImageSet:
+        """The images that are trained on."""
+        return labelled_images(data) if self.labelled else open_splits(data).train
 
     def __len__(self) -> int:
         return len(self.images)
@@ -77,17 +93,27 @@ class ViewDataset(BatchSet):
         for start in range(0, len(indices), self._at_once):
             part = indices[start : start + self._at_once]
             side = self._side_for(part[0], views) if self._scales_each else self.min_side
-            images, loaded, unreadable = load_training_images(self.images, part, side)
+            images, loaded, unreadable = load_training_images(self.images, part, side, self._stacks)
             views.add(images)
             used.append(loaded)
             skipped.extend(unreadable)
         batch: dict[str, Any] = {"inputs": views.tensors()}
+        if self.maker.pipeline == "device":
+            batch["plans"] = views.plans()
         if self.labelled:
             assert self.images.labels is not None
             batch["labels"] = torch.from_numpy(self.images.labels[np.concatenate(used)])
+        if self.indexed:
+            batch["indices"] = torch.from_numpy(np.concatenate(used))
         if skipped:
             batch["skipped"] = skipped
         return batch
+
+    def finish(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if "plans" not in batch:
+            return batch
+        rest = {key: value for key, value in batch.items() if key != "plans"}
+        return {**rest, "inputs": self.maker.finish(batch["inputs"], batch["plans"])}
 
     def _side_for(self, index: int, views: PendingViews) -> int | None:
         try:
@@ -97,7 +123,9 @@ class ViewDataset(BatchSet):
         return min(side, self.min_side or side)
 
     def model_arguments(self) -> dict[str, Any]:
-        return {"classes": list(self.images.classes)} if self.labelled else {}
+        if not self.labelled or self.images.labels is None:
+            return {}
+        return {"classes": list(self.images.classes), "multi_label": self.images.labels.ndim == 2}
 
     def held_out(self) -> Sequence[str] | None:
         if not self.labelled or (splits := supervised_splits(self._data)).query_split != "holdout":

@@ -17,7 +17,7 @@ from selfsup.data.views.view import View
 TOP, LEFT, HEIGHT, WIDTH, FLIP, VERTICAL_FLIP, ANGLE, GRAY, SIGMA, SOLARIZE = range(10)
 AMOUNTS = 10  # four columns: the amount of each colour operation
 ORDER = 14  # four columns: the operations in the order in which they run, or SKIP
-COLUMNS = 18
+COLUMNS = 18  # rows for bands go on with each band's gain, and then whether each is dropped
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 SKIP = -1
@@ -47,14 +47,22 @@ def view_keys(seed: int, epoch: int, indices: Sequence[int] | np.ndarray, views:
     return _split_mix(samples, np.arange(views, dtype=np.uint64)[:, None])
 
 
-class Draws:
-    """The parameters of several views of a batch. Crops are placed once image sizes are known."""
+def dropped_bands(bands: int) -> int:
+    """How many bands a view with band dropout loses: a quarter, and never the only one."""
+    return min(bands - 1, max(1, bands // 4))
 
-    def __init__(self, views: Sequence[View], keys: np.ndarray) -> None:
-        slots = np.arange(2 * _ATTEMPTS + 15, dtype=np.uint64)[:, None, None]
+
+class Draws:
+    """The parameters of several views of a batch. Crops are placed once image sizes are known.
+
+    `bands` is the number of channels if they are not colours, and else 0.
+    """
+
+    def __init__(self, views: Sequence[View], keys: np.ndarray, bands: int = 0) -> None:
+        slots = np.arange(2 * _ATTEMPTS + 17 + 2 * bands, dtype=np.uint64)[:, None, None]
         uniform = (_split_mix(keys, slots) >> np.uint64(11)).view(np.int64) * 2.0**-53
         areas, shapes, rest = np.split(uniform, [_ATTEMPTS, 2 * _ATTEMPTS])
-        self._place, amounts, others = np.split(rest, [2, 6])
+        self._place, amounts, others, (turn, quarter), of_bands = np.split(rest, [2, 6, 15, 17])
         flip, vertical_flip, angle, jitter, order, gray, blur, sigma, solarize = others
 
         def setting(name: str) -> np.ndarray:
@@ -66,21 +74,28 @@ class Draws:
         ratio = np.exp(_between(np.log(self._ratios), shapes))
         self._widths, self._heights = np.sqrt(area * ratio), np.sqrt(area / ratio)
 
-        rows = self._rows = np.empty((*keys.shape, COLUMNS), np.float32)
+        rows = self.parameters = np.empty((*keys.shape, COLUMNS + 2 * bands), np.float32)
         rows[..., FLIP] = flip < setting("flip")
         rows[..., VERTICAL_FLIP] = vertical_flip < setting("vertical_flip")
         rows[..., ANGLE] = (2 * angle - 1) * setting("rotate")
+        rows[..., ANGLE] += np.where(turn < setting("quarter_turns"), 90 * np.floor(4 * quarter), 0)
         rows[..., GRAY] = gray < setting("gray_prob")
         rows[..., SIGMA] = (blur < setting("blur_prob")) * _between(setting("blur_sigma"), sigma)
         rows[..., SOLARIZE] = solarize < setting("solarize_prob")
         strengths = setting("jitter")
+        if bands:
+            gains, turns = np.moveaxis(of_bands.reshape(2, bands, *keys.shape), 1, -1)
+            strengths[SATURATION], strengths[HUE] = setting("gain") if bands > 1 else 0, 0
+            rows[..., COLUMNS:-bands] = 1 + (2 * gains - 1) * strengths[SATURATION, ..., None]
+            drawn = turns.argsort().argsort() < dropped_bands(bands)
+            rows[..., -bands:] = drawn & (gray < setting("dropout"))[..., None]
         low, high = np.maximum(1 - strengths, 0), 1 + strengths
         low[HUE], high[HUE] = -strengths[HUE], strengths[HUE]
         rows[..., AMOUNTS:ORDER] = np.moveaxis(_between((low, high), amounts), 0, -1)
         operations = _ORDERS[(order * len(_ORDERS)).astype(np.intp)]
         used = strengths[operations, np.arange(len(views))[:, None, None], 0] > 0
         used &= (jitter < setting("jitter_prob"))[..., None]
-        rows[..., ORDER:] = np.where(used, operations, SKIP)
+        rows[..., ORDER:COLUMNS] = np.where(used, operations, SKIP)
 
     def rows(self, samples: slice, heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
         """(views, n, COLUMNS) parameters of these samples, whose images have these sizes."""
@@ -99,7 +114,7 @@ class Draws:
             width = np.where(found, width, np.clip(np.rint(heights * widest), 1, widths))
             top = np.where(found, top, (heights - height) / 2)
             left = np.where(found, left, (widths - width) / 2)
-        rows = self._rows[:, samples]
+        rows = self.parameters[:, samples]
         rows[..., TOP], rows[..., LEFT] = np.floor(top), np.floor(left)
         rows[..., HEIGHT], rows[..., WIDTH] = height, width
         return rows

@@ -13,13 +13,14 @@ from torch import Tensor
 from selfsup.data.views import draws
 from selfsup.data.views.view import View
 from selfsup.errors import SelfsupError
+from selfsup.storage.pixel_format import RGB, PixelFormat
 
-_SPARE_BYTES = 48  # how far the routine's vectors may reach past the last pixel
-_CACHE_LINE = 64
+_SPARE = 48  # how many levels the routine's vectors may reach past the last pixel
+_CACHE_LINE, _HUGE_PAGE = 64, 2**21
 
 
 @functools.cache
-def prepare() -> Callable[..., int]:
+def prepare(top: int = 255) -> Callable[..., int]:
     """Compile the routine, or load it. Called before workers start, so that they inherit it."""
     try:
         from selfsup.data.views import kernel
@@ -28,26 +29,32 @@ def prepare() -> Callable[..., int]:
             f"The fast pipeline needs numba, which did not load ({error}). Run "
             "`pip install -U numba`, or set train_dataloader.dataset.pipeline=reference."
         ) from error
-    return kernel.compiled()
+    return kernel.compiled(top)
 
 
-def _empty_bytes(length: int) -> Tensor:
+def _empty_levels(length: int, pixels: PixelFormat) -> Tensor:
     if torch.utils.data.get_worker_info() is None:
-        # numpy asks for huge pages, which spares most of the page faults of a fresh batch.
-        return torch.from_numpy(np.empty(length, np.uint8))
+        # numpy asks for huge pages, and whole ones spare most of the page faults of a fresh batch.
+        spare = _HUGE_PAGE if length >= _HUGE_PAGE else 0
+        levels = np.empty(length + 2 * spare, pixels.level_type)
+        start = spare and -levels.ctypes.data % spare // levels.itemsize
+        return torch.from_numpy(levels[start : start + length])
     # As torch's own collation does: a batch made in shared memory leaves a worker uncopied.
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(length))
+    empty = torch.from_numpy(np.empty(0, pixels.level_type))
+    return torch.empty_like(empty).set_(torch.UntypedStorage._new_shared(length * empty.itemsize))
 
 
 class FastViews:
     """One batch of views in the making. `add` takes its images in order, a few at a time."""
 
-    def __init__(self, views: Sequence[View], keys: np.ndarray) -> None:
+    def __init__(self, views: Sequence[View], keys: np.ndarray, pixels: PixelFormat = RGB) -> None:
         self._views, self._count, self._done = views, keys.shape[1], 0
-        self._draws = draws.Draws(views, keys)
-        self._renderer = Renderer()
-        self._bytes = [_empty_bytes(self._count * 3 * v.side**2 + _SPARE_BYTES) for v in views]
-        self._arrays = [flat.numpy() for flat in self._bytes]
+        self._channels = pixels.channels
+        self._draws = draws.Draws(views, keys, 0 if pixels.is_colour else pixels.channels)
+        self._renderer = Renderer(pixels)
+        lengths = (self._count * pixels.channels * view.side**2 + _SPARE for view in views)
+        self._levels = [_empty_levels(length, pixels) for length in lengths]
+        self._arrays = [flat.numpy() for flat in self._levels]
 
     def next_side(self, width: int, height: int) -> int:
         """The shorter side to which the next image may shrink before one of its crops does."""
@@ -64,51 +71,55 @@ class FastViews:
         else:
             groups = [image[None] for image in images]
             sizes = np.array([image.shape[:2] for image in images])
-        rows = self._draws.rows(slice(self._done, self._done + len(images)), *sizes.T)
+        rows = self._rows(slice(self._done, self._done + len(images)), sizes)
         start = 0
         for group in groups:
             for view, own_rows, out in zip(self._views, rows, self._arrays):
-                target = out[(self._done + start) * 3 * view.side**2 :]
+                target = out[(self._done + start) * self._channels * view.side**2 :]
                 self._renderer.draw(group, own_rows[start : start + len(group)], view, target)
             start += len(group)
         self._done += start
 
+    def _rows(self, samples: slice, sizes: np.ndarray) -> np.ndarray:
+        return self._draws.rows(samples, *sizes.T)
+
     def tensors(self) -> list[Tensor]:
-        """One uint8 (N, 3, H, W) channels-last tensor for each view."""
+        """One (N, C, H, W) channels-last tensor of levels for each view."""
         return [
-            flat[:-_SPARE_BYTES].view(self._count, view.side, view.side, 3).permute(0, 3, 1, 2)
-            for view, flat in zip(self._views, self._bytes)
+            flat[:-_SPARE].view(self._count, view.side, view.side, -1).permute(0, 3, 1, 2)
+            for view, flat in zip(self._views, self._levels)
         ]
 
 
 class Renderer:
     """Calls the compiled routine with buffers that are large enough. Not for two threads."""
 
-    def __init__(self) -> None:
-        self._routine = prepare()
+    def __init__(self, pixels: PixelFormat = RGB) -> None:
+        self._routine, self._channels = prepare(pixels.top), pixels.channels
         from selfsup.data.views import kernel
 
         self._kernel = kernel
         self._scratch = np.empty(0, np.float32)
-        self._corner = np.empty(0, np.uint8)
+        self._corner = np.empty(0, pixels.level_type)
 
     def draw(self, images: np.ndarray, rows: np.ndarray, view: View, out: np.ndarray) -> None:
-        """Write a view of each of the (n, H, W, 3) images to the flat `out`."""
-        if images.ndim != 4 or images.shape[3] != 3 or images.dtype != np.uint8 or not images.size:
+        """Write a view of each of the (n, H, W, C) images to the flat `out`."""
+        kind = self._corner.dtype
+        if images.shape[3:] != (self._channels,) or images.dtype != kind or not images.size:
             raise SelfsupError(
-                "Images must be (height, width, 3) arrays of uint8, but the data source gave "
-                f"{images.shape[1:]} of {images.dtype}."
+                f"Images must be (height, width, {self._channels}) arrays of {kind}, but the data "
+                f"source gave {images.shape[1:]} of {images.dtype}."
             )
-        _, height, width, _ = images.shape
+        _, height, width, channels = images.shape
         size = view.side
         pitch = self._kernel.table_pitch(max(height, width), size, view.blur_sigma[1])
-        floats = self._kernel.scratch_size(width, size, pitch)
+        floats = self._kernel.scratch_size(width, size, channels, pitch)
         if len(self._scratch) < floats:
             # Zeros, because unused lanes are computed too, and denormal numbers are slow.
             scratch = np.zeros(floats + _CACHE_LINE, np.float32)
             self._scratch = scratch[-scratch.ctypes.data % _CACHE_LINE // scratch.itemsize :]
-        if len(self._corner) < height * width * 3 + _SPARE_BYTES:
-            self._corner = np.empty(height * width * 3 + _SPARE_BYTES, np.uint8)
+        if len(self._corner) < height * width * channels + _SPARE:
+            self._corner = np.empty(height * width * channels + _SPARE, kind)
         cubic = view.interpolation == "bicubic"
         pixels = np.ascontiguousarray(images)
         self._routine(pixels, rows, out, size, cubic, self._scratch, pitch, self._corner)

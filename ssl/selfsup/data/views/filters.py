@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from selfsup.data.views.simd import LANES, advance, inner, load, splat, store, transpose
 
 HEADER = 2
@@ -16,8 +18,10 @@ BLOCK = 3 * LANES  # filters work on three vectors at a time
 
 
 @inner
-def resize_table(table: Any, pitch: int, source: int, size: int, flip: bool, cubic: bool) -> None:
-    """Pillow's and torchvision's antialiased resampling of `source` positions to `size`."""
+def resize_table(
+    table: Any, pitch: int, source: int, size: int, flip: bool, cubic: bool, unit: float
+) -> None:
+    """Pillow's antialiased resampling of `source` positions to `size`, which divides by `unit`."""
     scale = source / size
     narrowing = 1.0 / scale if scale > 1.0 else 1.0
     support = (2.0 if cubic else 1.0) / narrowing
@@ -39,13 +43,13 @@ def resize_table(table: Any, pitch: int, source: int, size: int, flip: bool, cub
             entry[HEADER + tap] = weight
             total += weight
         for tap in range(taps):
-            entry[HEADER + tap] /= total
+            entry[HEADER + tap] /= total * unit
         entry[0], entry[1] = first, taps
 
 
 @inner
 def blur_table(table: Any, pitch: int, size: int, sigma: float, bell: Any) -> None:
-    """A Gaussian cut at three sigma, reflected at the edges. Sigma 0 copies. `bell` is scratch."""
+    """A Gaussian cut at three sigma, reflected at the edges. `bell` is scratch."""
     radius = math.ceil(3.0 * sigma)
     radius = radius if radius < size else size - 1
     bell[0] = total = 1.0
@@ -69,17 +73,21 @@ def blur_table(table: Any, pitch: int, size: int, sigma: float, bell: Any) -> No
 
 
 @inner
-def combine(source: Any, step: int, entry: Any) -> Any:
-    """Three vectors: the entry's weighted sum of blocks that lie `step` apart."""
-    at = int(entry[0]) * step
+def combine(source: Any, step: int, taps: int, weights: Any) -> Any:
+    """Three vectors: the weighted sum of `taps` blocks that lie `step` apart."""
     a = b = c = splat(0.0)
-    for tap in range(int(entry[1])):
-        weight = splat(entry[HEADER + tap])
+    for tap in range(taps):
+        weight, at = splat(weights[tap]), tap * step
         a = a + weight * load(source, at)
         b = b + weight * load(source, at + LANES)
         c = c + weight * load(source, at + 2 * LANES)
-        at += step
     return a, b, c
+
+
+@inner
+def unpack(source: Any, step: int, entry: Any) -> Any:
+    """Where an entry starts in `source`, its number of taps, and their weights."""
+    return advance(source, int(entry[0]) * step), int(entry[1]), advance(entry, HEADER)
 
 
 @inner
@@ -90,10 +98,36 @@ def store_block(target: Any, at: int, block: Any) -> None:
 
 
 @inner
-def filter_strip(source: Any, target: Any, size: int, table: Any, pitch: int) -> None:
+def filter_strip(
+    source: Any, target: Any, size: int, channels: int, table: Any, pitch: int
+) -> None:
     """Filter a strip from left to right."""
+    if channels == 3:
+        for x in range(size):
+            first, taps, weights = unpack(source, np.int64(BLOCK), advance(table, x * pitch))
+            store_block(target, x * BLOCK, combine(first, BLOCK, taps, weights))
+        return
+    step = channels * LANES
     for x in range(size):
-        store_block(target, x * BLOCK, combine(source, BLOCK, advance(table, x * pitch)))
+        first, taps, weights = unpack(source, step, advance(table, x * pitch))
+        for channel in range(
+            0, step - 3 * LANES, 4 * LANES
+        ):  # four sums do not wait for each other
+            a = b = c = d = splat(0.0)
+            for tap in range(taps):
+                weight, at = splat(weights[tap]), channel + tap * step
+                a, b = a + weight * load(first, at), b + weight * load(first, at + LANES)
+                c, d = (
+                    c + weight * load(first, at + 2 * LANES),
+                    d + weight * load(first, at + BLOCK),
+                )
+            store_block(target, x * step + channel, (a, b, c))
+            store(target, x * step + channel + BLOCK, d)
+        for channel in range(channels // 4 * 4 * LANES, step, LANES):
+            total = splat(0.0)
+            for tap in range(taps):
+                total = total + splat(weights[tap]) * load(first, channel + tap * step)
+            store(target, x * step + channel, total)
 
 
 @inner

@@ -9,15 +9,16 @@ import numpy as np
 from torch import Tensor
 
 from selfsup.data.batches import Moment
-from selfsup.data.views import fast
+from selfsup.data.views import device, fast
 from selfsup.data.views.draws import view_keys
+from selfsup.data.views.mmcv_pipelines import build_transform, is_pipeline, views_of
 from selfsup.data.views.progressive import Progressive
 from selfsup.data.views.reference import Transform, TransformedViews, reference_transform
 from selfsup.data.views.view import View, is_number
 from selfsup.errors import SelfsupError, suggest
-from selfsup.registry import TRANSFORMS
+from selfsup.storage.pixel_format import RGB, PixelFormat
 
-PIPELINES = ("fast", "reference")
+PIPELINES = ("fast", "device", "reference")
 
 
 class ViewMaker:
@@ -27,21 +28,27 @@ class ViewMaker:
         self,
         views: Sequence[Any] | None,
         image_size: int,
-        pipeline: str = "fast",
+        pipeline: str | Sequence[Any] = "fast",
         progressive: Mapping[str, Any] | float | None = None,
+        pixels: PixelFormat = RGB,
     ) -> None:
-        if pipeline not in PIPELINES:
-            raise SelfsupError(f"Unknown pipeline '{pipeline}'. {suggest(pipeline, PIPELINES)}")
+        if isinstance(pipeline, list | tuple):  # as mmcv's configs use the key
+            views, pipeline = [pipeline], "fast"
+        if not isinstance(pipeline, str) or pipeline not in PIPELINES:
+            raise SelfsupError(
+                f"Unknown pipeline '{pipeline}'. {suggest(str(pipeline), PIPELINES)}"
+            )
         configs = [View(count=2)] if views is None else views
         if not isinstance(configs, list | tuple):
             raise SelfsupError(f"views must be a list such as [dict(type='View')], not {views!r}.")
-        self.views = [view for config in configs for view in _expand(config, image_size)]
+        configs = [configs] if is_pipeline(configs) else configs
+        self.views = [view for config in configs for view in _expand(config, image_size, pixels)]
         if not self.views:
             raise SelfsupError("views is empty. Give at least one, such as dict(type='View').")
-        self.pipeline = pipeline
+        self.pipeline, self.pixels = pipeline, pixels
         self.progressive = Progressive.from_config(progressive)
-        if pipeline == "fast" and any(isinstance(view, View) for view in self.views):
-            fast.prepare()
+        if pipeline != "reference" and any(isinstance(view, View) for view in self.views):
+            fast.prepare(pixels.top)
 
     def source_side(self) -> int | None:
         """The shorter side that images need. None: their own, for a transform we cannot judge."""
@@ -62,19 +69,34 @@ class ViewMaker:
         factor = self.progressive.factor(moment.progress)
         views = [view.shrink(factor) if isinstance(view, View) else view for view in self.views]
         if self.pipeline == "reference":
-            views = [reference_transform(v) if isinstance(v, View) else v for v in views]
-        return PendingViews(views, view_keys(moment.seed, moment.epoch, indices, len(views)))
+            views = [
+                reference_transform(v, self.pixels) if isinstance(v, View) else v for v in views
+            ]
+        keys = view_keys(moment.seed, moment.epoch, indices, len(views))
+        compiled = device.Crops if self.pipeline == "device" else fast.FastViews
+        return PendingViews(views, keys, self.pixels, compiled)
+
+    def finish(self, views: Sequence[Tensor], plans: Sequence[device.Plan]) -> list[Tensor]:
+        """Do what the device pipeline has left, wherever the tensors are."""
+        pairs = zip(views, plans)
+        return [device.finish(view, plan, self.pixels) if plan else view for view, plan in pairs]
 
 
 class PendingViews:
     """A batch in the making. `add` takes its images in order, a few at a time."""
 
-    def __init__(self, views: Sequence[Any], keys: np.ndarray) -> None:
+    def __init__(
+        self,
+        views: Sequence[Any],
+        keys: np.ndarray,
+        pixels: PixelFormat,
+        renderer: type[fast.FastViews],
+    ) -> None:
         compiled = np.array([isinstance(view, View) for view in views])
         self._places = np.argsort(np.argsort(~compiled, kind="stable"))
         self._parts: list[fast.FastViews | TransformedViews] = [
-            kind([views[i] for i in np.flatnonzero(chosen).tolist()], keys[chosen])
-            for kind, chosen in ((fast.FastViews, compiled), (TransformedViews, ~compiled))
+            kind([views[i] for i in np.flatnonzero(chosen).tolist()], keys[chosen], pixels)
+            for kind, chosen in ((renderer, compiled), (TransformedViews, ~compiled))
             if chosen.any()
         ]
 
@@ -90,19 +112,28 @@ class PendingViews:
             part.add(images)
 
     def tensors(self) -> list[Tensor]:
-        """One uint8 (N, 3, H, W) channels-last tensor for each view, in the config's order."""
+        """One (N, C, H, W) channels-last tensor of levels for each view, in the config's order."""
         made = [tensor for part in self._parts for tensor in part.tensors()]
         return [made[place] for place in self._places]
 
+    def plans(self) -> list[device.Plan]:
+        """What `ViewMaker.finish` has left to do for each view."""
+        left = self._parts[0].plans() if isinstance(self._parts[0], device.Crops) else []
+        return [left[place] if place < len(left) else {} for place in self._places]
 
-def _expand(config: Any, image_size: int) -> list[View | Transform]:
+
+def _expand(config: Any, image_size: int, pixels: PixelFormat) -> list[View | Transform]:
+    if isinstance(config, list | tuple):
+        return [
+            view for each in views_of(config, pixels) for view in _expand(each, image_size, pixels)
+        ]
     count = 1
     if isinstance(config, Mapping):
         config = {"type": "View", **config}
         count = config.pop("count", 1)
         if not is_number(count, 0, whole=True):
             raise SelfsupError(f"A view's count must be a whole number, not {count!r}.")
-    view = TRANSFORMS.build(config) if isinstance(config, Mapping | str) else config
+    view = build_transform(config) if isinstance(config, Mapping | str) else config
     if isinstance(view, View):
         return [view.resolve(image_size)] * (count * view.count)
     if not callable(view):

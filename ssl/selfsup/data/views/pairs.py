@@ -17,7 +17,7 @@ class ViewPairs(BatchSet):
     """SimCLR's two views, the same at every validation and for every recipe, so scores compare."""
 
     def __init__(self, images: ImageSet, image_size: int) -> None:
-        self._images, self._maker = images, ViewMaker(None, image_size)
+        self._images, self._maker = images, ViewMaker(None, image_size, pixels=images.pixels)
 
     def __len__(self) -> int:
         return len(self._images)

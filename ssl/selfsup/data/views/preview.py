@@ -39,13 +39,16 @@ def render_views(
     images, _, _ = load_training_images(dataset.images, chosen.tolist(), dataset.min_side)
     pending = dataset.maker.begin(chosen, Moment(seed=seed, progress=1.0))
     pending.add(images)
-    views = [view.permute(0, 2, 3, 1).numpy() for view in pending.tensors()]
+    shown = dataset.images.pixels.picture
+    made = dataset.maker.finish(pending.tensors(), pending.plans())
+    views = [shown(view.permute(0, 2, 3, 1).numpy()) for view in made]
     largest = max(max(view.shape[1:3]) for view in views)
     sides = [tile] + [max(1, tile * max(view.shape[1:3]) // largest) for view in views]
     width, height = sum(sides) + _GAP * len(views), (tile + _GAP) * len(chosen) - _GAP
     sheet = Image.new("RGB", (width, height), "white")
     left = 0
-    for column, side in zip([images, *views], sides):
+    columns: list[Any] = [list(map(shown, images)), *views]
+    for column, side in zip(columns, sides):
         for row, pixels in enumerate(column):
             enlarged = max(pixels.shape[:2]) < side
             method = Image.Resampling.NEAREST if enlarged else Image.Resampling.BILINEAR

@@ -22,7 +22,10 @@ LANES = 16
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
+_LEVELS = {
+    types.uint8: ir.VectorType(ir.IntType(8), LANES),
+    types.uint16: ir.VectorType(ir.IntType(16), LANES),
+}
 
 # Untyped, because compiled code calls these functions with other signatures than Python's.
 jit: Any = numba.njit
@@ -137,24 +140,26 @@ def advance(typing: Any, pointer: Any, offset: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, pointer: Any, offset: Any) -> Any:
-    """16 floats or bytes, as floats."""
+    """16 floats or levels, as floats."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = _BYTES if pointer.dtype == types.uint8 else _FLOATS
+        kind = _LEVELS.get(pointer.dtype, _FLOATS)
         value = builder.load(_at(builder, values[0], values[1], kind), align=1)
-        return builder.uitofp(value, _FLOATS) if kind is _BYTES else value
+        return value if kind is _FLOATS else builder.uitofp(value, _FLOATS)
 
     return _vector(pointer, types.intp), generate
 
 
 @intrinsic
 def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Any:
-    """Write 16 floats, or 16 bytes from values between 0 and 256, which are rounded down."""
+    """Write 16 floats, or 16 levels from values within their range, which are rounded down."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         start, index, value = values
-        if pointer.dtype == types.uint8:
-            value = builder.trunc(builder.fptosi(value, _INTS), _BYTES)
+        if pointer.dtype == types.uint16:  # here rounding errors can pass the top
+            value = _clamp(builder, value, ir.Constant(_FLOATS, [65535.0] * LANES))
+        if pointer.dtype in _LEVELS:
+            value = builder.trunc(builder.fptosi(value, _INTS), _LEVELS[pointer.dtype])
         builder.store(value, _at(builder, start, index, value.type), align=1)
 
     return types.void(pointer, types.intp, _vector), generate
@@ -162,10 +167,10 @@ def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
-    """Ask for the cache line of this byte, which is read soon. Any address is allowed."""
+    """Ask for the cache line of this element, which is read soon. Any address is allowed."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        place = builder.gep(values[0], [values[1]])
+        place = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
         ask = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(ask, [place, _INT(0), _INT(2), _INT(1)])  # a read of data, into level 2

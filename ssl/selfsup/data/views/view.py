@@ -10,7 +10,10 @@ from typing import Any
 from selfsup.errors import SelfsupError
 from selfsup.registry import TRANSFORMS
 
-_PROBABILITIES = ("flip", "vertical_flip", "jitter_prob", "gray_prob", "blur_prob", "solarize_prob")
+_PROBABILITIES = (
+    *("flip", "vertical_flip", "quarter_turns"),
+    *("jitter_prob", "gray_prob", "blur_prob", "solarize_prob"),
+)
 
 
 def is_number(value: Any, low: float, high: float = math.inf, whole: bool = False) -> bool:
@@ -33,10 +36,15 @@ class View:
         ratio: Range of the crop's width over its height.
         interpolation: 'bilinear' or 'bicubic'. Both are antialiased.
         flip: Probability of mirroring left to right; `vertical_flip`: top to bottom.
+        quarter_turns: Probability of a turn drawn evenly from 0, 90, 180 and 270 degrees.
         rotate: Largest rotation in degrees, either way. The corners turn black.
         jitter: Strengths of brightness, contrast, saturation and hue, run in a random order.
         blur_prob: None stands for 0.5. Views of `blur_min_size` pixels or fewer are not blurred.
         blur_sigma: Range of the blur's standard deviation, in pixels.
+        band_gain: Where the channels are not colours, each is multiplied by its own factor within
+            this much of 1, in place of saturation and hue. None: a quarter of the saturation.
+        band_dropout: There, in place of `gray_prob`, the probability that a quarter of the bands
+            are set to their lowest level. None: `gray_prob`.
     """
 
     count: int = 1
@@ -56,6 +64,9 @@ class View:
     blur_sigma: tuple[float, float] = (0.1, 2.0)
     blur_min_size: int = 64
     solarize_prob: float = 0.0
+    quarter_turns: float = 0.0
+    band_gain: float | None = None
+    band_dropout: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("count", "blur_min_size"):
@@ -66,6 +77,8 @@ class View:
         for name in _PROBABILITIES:
             value = 0 if name == "blur_prob" and self.blur_prob is None else getattr(self, name)
             self._require(name, "a probability from 0 to 1", is_number(value, 0, 1))
+        for name in ("band_gain", "band_dropout"):
+            self._require(name, "from 0 to 1, or None", is_number(getattr(self, name) or 0, 0, 1))
         self._require("size_ratio", "a number above 0", is_number(self.size_ratio, 1e-9))
         self._require("rotate", "degrees from 0 to 180", is_number(self.rotate, 0, 180))
         known = self.interpolation in ("bilinear", "bicubic")
@@ -89,6 +102,14 @@ class View:
         """The size of a resolved view."""
         assert self.size is not None, "call resolve() first"
         return self.size
+
+    @property
+    def gain(self) -> float:
+        return min(1.0, self.jitter[2] / 4) if self.band_gain is None else self.band_gain
+
+    @property
+    def dropout(self) -> float:
+        return self.gray_prob if self.band_dropout is None else self.band_dropout
 
     def resolve(self, image_size: int) -> View:
         """This view with `size` and `blur_prob` settled for a model that takes `image_size`."""

@@ -10,11 +10,13 @@ from selfsup.engine.hooks import (
     unreadable,
     validate,
 )
+from selfsup.engine.validation import online_probe
 
 __all__ = [
     "checkpoint",
     "ema",
     "metrics",
+    "online_probe",
     "pictures",
     "profiler",
     "progress",

@@ -7,6 +7,7 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
+from selfsup.console import warn_once
 from selfsup.engine.hooks.checkpoint import CheckpointHook
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.engine.hooks.validate import ValidateHook
@@ -24,7 +25,8 @@ def is_of_type(given: Any, name: str) -> bool:
 
 def build_hooks(config: Mapping[str, Any]) -> list[Hook]:
     always = ["ParamSchedulerHook", "UnreadableHook", "MetricsHook"]
-    always += ["PicturesHook"] * bool(config["vis_backends"])
+    if config["vis_backends"]:
+        always.append("PicturesHook")
     hooks = []
     for given in (*always, *config["default_hooks"].values(), *config["custom_hooks"]):
         if isinstance(given, ValidateHook | EMAHook):  # one instance may serve several runs
@@ -40,4 +42,10 @@ def build_hooks(config: Mapping[str, Any]) -> list[Hook]:
         raise SelfsupError("A run can have one EMAHook only.")
     if not any(isinstance(hook, CheckpointHook) for hook in hooks):
         hooks.append(CheckpointHook(interval=0))  # a run always keeps where it stopped
+    own = [hook for hook in config["custom_hooks"] if not is_of_type(hook, "EMAHook")]
+    if own and not any(isinstance(hook, ValidateHook) for hook in hooks):
+        warn_once(
+            "Nothing validates this run: custom_hooks replaces the recipe's list, and with it its "
+            'ValidateHook. Add dict(type="ValidateHook", interval=None) to the list.'
+        )
     return hooks

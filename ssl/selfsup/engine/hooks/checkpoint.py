@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from mmengine.hooks import Hook
 
-from selfsup.engine import distributed
 from selfsup.engine.hooks.validate import ValidateHook
 from selfsup.errors import SelfsupError
+from selfsup.ops import ranks
 from selfsup.registry import HOOKS
 from selfsup.storage.run_folder import POINTER
 
@@ -50,15 +50,19 @@ class CheckpointHook(Hook):
     def before_run(self, runner: Runner) -> None:
         self._mark(runner)
         # Resumed from another folder, a run may have no step left to earn it a checkpoint here.
-        self._missing = runner.iter > 0 and distributed.from_first(
+        self._missing = runner.iter > 0 and ranks.from_first(
             lambda: not (runner.folder.path / POINTER).exists()
         )
 
     def between_steps(self, runner: Runner) -> None:
         loop = runner.train_loop
-        unit = loop.steps_per_epoch if self.by_epoch else 1
-        periods = ((self.interval or 0) * unit, self.iters or 0)
-        if runner.iter > self._saved_step:
+        if since := runner.iter - self._saved_step:
+            unit = loop.steps_per_epoch if self.by_epoch else 1
+            periods = [self.iters or 0]
+            if not (self.by_epoch and runner.budget) or runner.budget.allows_checkpoint(
+                runner, since
+            ):
+                periods.append((self.interval or 0) * unit)
             self._owed |= bool(loop.agreed["save"])
             self._owed |= any(period > 0 and runner.iter % period == 0 for period in periods)
         if self._owed and runner.optim_wrapper.should_update():

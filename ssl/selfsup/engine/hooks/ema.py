@@ -21,10 +21,11 @@ _SCHEDULES = ("warmup", "exponential", "constant")
 class EMAHook(Hook):
     """Averages parameters and buffers. Validation and a checkpoint's `state_dict` use the average.
 
-    The trained weights go into the checkpoint under `ema`, so a resumed run has both.
+    The trained weights go into the checkpoint under `ema`, so a resumed run has both. With
+    `adapt.keep_start`, that share of the backbone's starting weights is mixed into the average.
 
     Args:
-        decay: Share of the average that survives an optimiser step.
+        decay: Share of the average that survives an optimiser step. 0: no average over time.
         schedule: How the decay rises over the first steps t: `warmup` is min(decay,
             (1 + t) / (10 + t)), `exponential` is decay * (1 - exp(-(1 + t) / tau)); or `constant`.
         reset_interval: Restart the average from the trained weights every this many epochs.
@@ -59,6 +60,7 @@ class EMAHook(Hook):
         """Forget an earlier run."""
         self.steps = self.cycle = 0
         self._average: dict[str, Tensor] | None = None
+        self._start: dict[str, Tensor] | None = None
         self._trained: dict[str, Tensor] | None = None  # set while the model holds the average
 
     def decay_at(self, step: int) -> float:
@@ -88,11 +90,24 @@ class EMAHook(Hook):
             self._average = {name: value.clone() for name, value in weights.items()}
         return self._average
 
+    def _result(self, runner: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The weights that stand for the run."""
+        averages = self._averages(weights) if self.decay else self._trained or weights
+        share, starts = _start_share(runner), self._start or {}
+        return averages | {name: averages[name].lerp(starts[name], share) for name in starts}
+
     def before_train(self, runner: Any) -> None:
-        self._averages(self._weights(runner))
+        weights = self._weights(runner)
+        if self.decay:
+            self._averages(weights)
+        if self._start is None and _start_share(runner):
+            module = runner.module
+            learning = (n for n, p in module.backbone.named_parameters() if p.requires_grad)
+            names = [f"{module.result_key}.{name}" for name in learning]
+            self._start = {name: weights[name].clone() for name in names if name in weights}
 
     def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
-        if not runner.optim_wrapper.should_update():
+        if not self.decay or not runner.optim_wrapper.should_update():
             return
         weights = self._weights(runner)
         cycle = runner.epoch // self.reset_interval if self.reset_interval else 0
@@ -104,9 +119,8 @@ class EMAHook(Hook):
 
     def before_val(self, runner: Any) -> None:
         weights = self._weights(runner)
-        averages = self._averages(weights)
         self._trained = {name: value.clone() for name, value in weights.items()}
-        _copy(weights, averages)
+        _copy(weights, self._result(runner, weights))
 
     def after_val(self, runner: Any) -> None:
         if self._trained is not None:
@@ -115,17 +129,28 @@ class EMAHook(Hook):
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         weights = self._weights(runner)
-        checkpoint["state_dict"] = {**checkpoint["state_dict"], **self._averages(weights)}
+        checkpoint["state_dict"] = {**checkpoint["state_dict"], **self._result(runner, weights)}
         trained = self._trained or weights
         checkpoint["ema"] = {"trained": trained, "steps": self.steps, "cycle": self.cycle}
+        if self._start:
+            checkpoint["ema"] |= {"start": self._start, "average": self._average}
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         weights = self._weights(runner)
-        _copy(self._averages(weights), checkpoint["state_dict"])
-        if saved := checkpoint.get("ema"):
+        saved = checkpoint.get("ema") or {}
+        if self.decay:
+            _copy(self._averages(weights), saved.get("average") or checkpoint["state_dict"])
+        if "start" in saved:
+            self._start = {name: weights[name].clone() for name in saved["start"]}
+            _copy(self._start, saved["start"])
+        if saved:
             self.steps, self.cycle = saved["steps"], saved["cycle"]
             checkpoint["state_dict"] = {**checkpoint["state_dict"], **saved["trained"]}
             runner.module.load_state_dict(checkpoint["state_dict"])
+
+
+def _start_share(runner: Any) -> float:
+    return (getattr(runner, "config", {}).get("adapt") or {}).get("keep_start", 0.0)
 
 
 @torch.no_grad()

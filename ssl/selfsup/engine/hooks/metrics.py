@@ -41,5 +41,6 @@ class MetricsHook(Hook):
         if spent := runner.seconds["validation"] - self._validating:
             row["val_seconds"] = round(spent, 3)
         self._validating = runner.seconds["validation"]
+        runner.folder.require()
         runner.metrics.append(row)
         runner.visualizer.add_scalars(scalars, step=runner.iter)

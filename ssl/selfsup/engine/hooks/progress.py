@@ -11,8 +11,8 @@ from mmengine.hooks import Hook
 from torch import Tensor
 
 from selfsup.console import duration, logger, warn_once
-from selfsup.engine import distributed
 from selfsup.errors import SelfsupError
+from selfsup.ops import ranks
 from selfsup.registry import HOOKS
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class ProgressHook(Hook):
             for key, value in outputs.items():
                 own.setdefault(key, []).append(value.float().mean())
         self._pending = []
-        parts = distributed.from_all({key: torch.stack(own[key]).tolist() for key in own})
+        parts = ranks.from_all({key: torch.stack(own[key]).tolist() for key in own})
         for key in parts[0]:
             steps = zip(*(part[key] for part in parts if key in part))
             self._window.setdefault(key, []).extend(sum(step) / len(step) for step in steps)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from mmengine.hooks import Hook
 
 from selfsup.console import logger, warn_once
-from selfsup.engine import distributed
 from selfsup.errors import SelfsupError
+from selfsup.ops import ranks
 from selfsup.registry import HOOKS
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class UnreadableHook(Hook):
         loop = runner.train_loop
         if not loop.agreed["skipped"]:
             return
-        for part in distributed.from_all(loop.skipped):
+        for part in ranks.from_all(loop.skipped):
             for path, reason in part:
                 if path not in self.paths:
                     self.paths.add(path)

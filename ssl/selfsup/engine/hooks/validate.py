@@ -15,22 +15,24 @@ from torch.utils.data import Dataset
 from selfsup.console import logger
 from selfsup.data.batches import BatchSet
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits
-from selfsup.detection.base import Detector
-from selfsup.engine import distributed
-from selfsup.engine.device import device_of
 from selfsup.engine.loops import TrainLoop
 from selfsup.engine.randomness import private_randomness
 from selfsup.engine.validation.best import BestScore
+from selfsup.engine.validation.gain import Start
 from selfsup.engine.validation.isolation import borrowed
 from selfsup.engine.validation.own_scores import OwnScores
-from selfsup.engine.validation.task import build_tasks
 from selfsup.errors import SelfsupError
-from selfsup.evaluation.build import build_evaluators, default_evaluators
+from selfsup.evaluation import names
+from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.collapse import collapse_warning
+from selfsup.evaluation.outcomes import Measured, with_intervals
+from selfsup.ops import ranks
+from selfsup.ops.device import device_of
 from selfsup.registry import DATASETS, HOOKS, argument_names, check_keys
+from selfsup.tasks.base import task_of
+from selfsup.tasks.passes import build_passes
 
-_SHOWN = 8  # scores on the console; all go to the logs
+_SHOWN = 6  # scores on the console; all go to the logs
 
 
 @HOOKS.register_module()
@@ -111,7 +113,8 @@ class ValidateHook(Hook):
         self.scores: dict[str, float] = {}
         self.last_step: int | None = None
         self._postponed = False
-        self._tasks: list[Any] = []
+        self._start: Start | None = None  # on the first process
+        self._passes: list[Any] = []
 
     def before_train(self, runner: Any) -> None:
         peers = [hook for hook in runner.hooks if isinstance(hook, ValidateHook)]
@@ -119,7 +122,7 @@ class ValidateHook(Hook):
             raise SelfsupError("Several ValidateHooks need different values of `name`.")
         self._leads = leader(peers) is self
         with private_randomness(device_of(runner.model)):
-            self._tasks = self._open(runner)
+            self._passes = self._open(runner)
         if self.initial and runner.iter == 0:
             self._validate(runner, 0, 0)
         elif self._postponed and not runner.train_loop.finished:
@@ -146,6 +149,7 @@ class ValidateHook(Hook):
             "scores": self.scores,
             "last_step": self.last_step,
             "postponed": self._postponed,
+            "start": self._start and dataclasses.asdict(self._start),
         }
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
@@ -154,6 +158,7 @@ class ValidateHook(Hook):
             return
         self.scores, self.last_step = saved["scores"], saved["last_step"]
         self._postponed = saved["postponed"]
+        self._start = Start(**saved["start"]) if saved.get("start") else None
         then = checkpoint["meta"]["iter"]
         if isinstance(runner.train_loop, TrainLoop) and runner.iter != then:  # another batch size
             self.last_step = runner.iter if self.last_step == then else None
@@ -174,7 +179,7 @@ class ValidateHook(Hook):
         data = dataclasses.replace(data, **own)
         if self.dataset is not None:
             dataset = self.dataset
-            with distributed.together():
+            with ranks.together():
                 if isinstance(dataset, Mapping):
                     wanted = argument_names(DATASETS.lookup(dataset.get("type"))) or ()
                     offered = {"data": data}
@@ -188,16 +193,13 @@ class ValidateHook(Hook):
             return [OwnScores(dataset, shared=self.dist_mode, **options)]
         if data.source is None and data.val_source is None:
             raise SelfsupError("ValidateHook needs `dataset`, or data=dict(source=...).")
-        if isinstance(_unwrap(runner), Detector):
-            evaluators = build_evaluators(self.evaluators or ["CocoMAP"])
-        else:
-            with distributed.together():
-                labelled = open_splits(data).bank is not None
-            evaluators = build_evaluators(self.evaluators or default_evaluators(labelled), labelled)
-        tasks = build_tasks(evaluators, data, **self.loading)
-        for task in tasks:
-            task.check(_unwrap(runner))
-        return tasks
+        model = _unwrap(runner)
+        with ranks.together():
+            evaluators = task_of(model).evaluators(data, self.evaluators)
+        passes = build_passes(evaluators, data, **self.loading)
+        for each in passes:
+            each.check(model)
+        return passes
 
     def _validate_unless_saving(self, runner: Any, step: int) -> None:
         """When a run ends or is stopped, its checkpoint comes first."""
@@ -211,14 +213,22 @@ class ValidateHook(Hook):
         if step == self.last_step:
             return
         self.last_step, self._postponed = step, False
-        began, model = time.perf_counter(), _unwrap(runner)
-        with private_randomness(device_of(model)):
+        began = time.perf_counter()
+        with private_randomness(device_of(_unwrap(runner))):
             _announce(runner, "before_val")
             _announce(runner, "before_val_epoch")
+            ours = isinstance(runner.train_loop, TrainLoop)
+            model = runner.inference_model() if ours else _unwrap(runner)
             with borrowed(model):
-                found = {key: value for t in self._tasks for key, value in t.run(model).items()}
-            self.scores = distributed.from_first(lambda: _as_numbers(found))
-            improved = self.record.update(self.scores, epoch, step)
+                found = Measured()
+                for each in self._passes:
+                    found |= each.run(model)
+            self.scores = ranks.from_first(lambda: self._qualified(found, step))
+            improved = self.record.update(self.scores, epoch, step, task_of(model).monitors)
+            if self._cannot_choose(runner):
+                improved = self.record.prefer_latest(self.scores, epoch, step)
+            if step == 0 and (key := self.record.monitor) in found.outcomes:
+                self._start = Start.of(key, found.outcomes[key])
             named = {self.prefix + key: value for key, value in self.scores.items()}
             self._publish(runner, named, step, epoch, time.perf_counter() - began)
             _announce(runner, "after_val_epoch", metrics=named)
@@ -232,6 +242,25 @@ class ValidateHook(Hook):
         if improved and (self._leads if self.save_best is None else self.save_best):
             self._save(runner, "best.pth" if self._leads else f"best_{self.name}.pth", step)
 
+    def _cannot_choose(self, runner: Any) -> bool:
+        """Whether the default monitor is label-free, in a run from pretrained weights.
+
+        There only agreement with a teacher follows accuracy: see benchmarks/label_free.py.
+        """
+        weights = runner.config["weights"] if isinstance(runner.train_loop, TrainLoop) else None
+        if weights is None or str(weights).startswith("random:") or self._blank_record.monitor:
+            return False
+        key = str(self.record.monitor)
+        return bool(self.scores) and names.is_label_free(key) and key != "teacher_agreement"
+
+    def _qualified(self, found: Measured, step: int) -> dict[str, float]:
+        """The scores with their intervals, and the monitored one's gain over the start."""
+        try:
+            scores = dict(with_intervals(found))
+        except (TypeError, ValueError, RuntimeError):
+            raise SelfsupError(f"Scores must be numbers, but got {found!r:.200}.") from None
+        return scores | (self._start.gain(found.outcomes) if self._start and step else {})
+
     def _publish(
         self, runner: Any, named: dict[str, float], step: int, epoch: int, seconds: float
     ) -> None:
@@ -242,7 +271,7 @@ class ValidateHook(Hook):
             runner.seconds["validation"] += seconds
         else:  # a stock LoggerHook would never pass them on
             runner.visualizer.add_scalars(scalars, step=step)
-        shown = [f"{key} {value:.4g}" for key, value in named.items() if "class_" not in key]
+        shown = [f"{key} {names.shown(named, key)}" for key in names.main_keys(named)]
         runner.logger.info(
             f"validation  epoch {epoch}  iter {step}  {'  '.join(shown[:_SHOWN])}  "
             f"({seconds:.1f} s)"
@@ -271,13 +300,6 @@ def leader(hooks: Sequence[Hook]) -> ValidateHook | None:
 
 def _unwrap(runner: Any) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
-
-
-def _as_numbers(scores: Mapping[str, Any]) -> dict[str, float]:
-    try:
-        return {str(key): float(value) for key, value in scores.items()}
-    except (TypeError, ValueError, RuntimeError):
-        raise SelfsupError(f"Scores must be numbers, but got {scores!r:.200}.") from None
 
 
 def _announce(runner: Any, event: str, **arguments: Any) -> None:

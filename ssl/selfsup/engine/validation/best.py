@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from selfsup.errors import SelfsupError, suggest
-
-_PREFERRED = ("knn_top1", "knn_mAP", "bbox_mAP", "head0_top1", "linear_top1", "box_knn_top1")
-_LESS_IS_BETTER = ("uniformity", "alignment")
+from selfsup.evaluation import names
+from selfsup.evaluation.collapse import collapse_warning
 
 
 @dataclass
@@ -40,15 +39,20 @@ class BestScore:
 
     def _choose_rule(self) -> None:
         if self.rule is None and self.monitor is not None:
-            self.rule = "min" if self.monitor in _LESS_IS_BETTER else "max"
+            self.rule = "min" if self.monitor in names.LESS_IS_BETTER else "max"
 
-    def update(self, scores: Mapping[str, float], epoch: int, iteration: int) -> bool:
-        """Take a validation's scores in, and say whether they are the best so far."""
+    def update(
+        self, scores: Mapping[str, float], epoch: int, iteration: int, preferred: Sequence[str] = ()
+    ) -> bool:
+        """Take a validation's scores in, and say whether they are the best so far.
+
+        Without a `monitor`, it becomes the first of `preferred` that they have.
+        """
         if not scores:
             return False
         if self.monitor is None:
-            known = (key for key in (*_PREFERRED, "rankme") if key in scores)
-            self.monitor = next(known, next(iter(scores)))
+            known = (key for key in preferred if key in scores)
+            self.monitor = next(known, min(scores, key=names.importance))
             self._choose_rule()
         if self.monitor not in scores:
             raise SelfsupError(
@@ -63,6 +67,14 @@ class BestScore:
         if is_best:
             self.best = {"score": score, "epoch": epoch, "iter": iteration}
         return is_best
+
+    def prefer_latest(self, scores: Mapping[str, float], epoch: int, iteration: int) -> bool:
+        """After `update`, for a score that cannot choose: take these unless they have collapsed."""
+        score = scores[str(self.monitor)]
+        sound = math.isfinite(score) and collapse_warning(scores) is None
+        if sound:
+            self.best = {"score": score, "epoch": epoch, "iter": iteration}
+        return sound
 
     def _gain(self, score: float, before: float | None) -> float:
         if not math.isfinite(score):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from selfsup.engine import distributed
+from selfsup.ops import ranks
 from selfsup.ops.distributed import world_size
 
 
@@ -27,7 +27,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             if world_size() > 1:
                 norms = (module for module in model.modules() if isinstance(module, _NormBase))
                 statistics = [buffer for norm in norms for buffer in norm.buffers()]
-                first = distributed.from_first(lambda: [s.cpu().numpy() for s in statistics])
+                first = ranks.from_first(lambda: [s.cpu().numpy() for s in statistics])
                 for statistic, array in zip(statistics, first):
                     statistic.copy_(torch.from_numpy(array))
             model.eval()

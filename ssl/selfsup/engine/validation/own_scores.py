@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from selfsup.backbones.model import Model
 from selfsup.data.batches import BatchSet, Moment
-from selfsup.engine import distributed
-from selfsup.engine.device import device_of
-from selfsup.engine.validation.collect import join, own_rows
+from selfsup.data.evaluation import EvaluationSet
 from selfsup.errors import SelfsupError
+from selfsup.evaluation.arrays import class_outcomes
+from selfsup.evaluation.outcomes import Measured, Outcomes
+from selfsup.models.model import Model
+from selfsup.ops import ranks
+from selfsup.ops.device import device_of
+from selfsup.tasks.collect import join, own_rows
 
 
 class _Samples(BatchSet):
@@ -82,20 +88,37 @@ class OwnScores:
         self.batch_size, self.workers, self.shared = batch_size or 128, workers, shared
 
     def run(self, model: Any) -> dict[str, float]:
+        ours = getattr(type(self.dataset), "evaluate", None) is EvaluationSet.evaluate
+
+        def forward(batch: Any) -> dict[str, Tensor]:
+            return {**_call_in_test_mode(model, batch), **({"": batch["index"]} if ours else {})}
+
         rows = own_rows(
             self.dataset if isinstance(self.dataset, BatchSet) else _Samples(self.dataset),
-            lambda batch: _call_in_test_mode(model, batch),
+            forward,
             device=device_of(model),
             batch_size=self.batch_size,
             workers=self.workers,
             shared=self.shared,
         )
         outputs = join(rows)
-        scores: dict[str, float] = {}
-        with distributed.together():
+        read = outputs.pop("") if ours and outputs else None
+        scores = Measured()
+        with ranks.together():
             for name, results in outputs.items():
                 found = self.dataset.evaluate(
                     results, keyword=name, logger=self.logger, **self.eval_param
                 )
-                scores.update(found or {})
+                scores |= found or {}
+                if read is not None and all(map(math.isfinite, found.values())):
+                    scores |= self._outcomes(name, results, read.numpy())
         return scores
+
+    def _outcomes(self, name: str, results: Tensor, read: np.ndarray) -> dict[str, Outcomes]:
+        """What our own data set has just reported, image by image."""
+        labels, groups = torch.from_numpy(self.dataset.labels[read]), self.dataset.images.groups
+        topk = np.atleast_1d(self.eval_param.get("topk", (1, 5))).tolist()
+        found = class_outcomes(
+            results.float(), labels, None if groups is None else groups[read], topk
+        )
+        return {f"{name}_{key}": outcomes for key, outcomes in found.items()}

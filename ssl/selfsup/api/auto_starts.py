@@ -1,0 +1,49 @@
+"""The weights that `auto` may start from, and those that can only teach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from selfsup.engine.assembly import is_a
+from selfsup.errors import SelfsupError
+from selfsup.models.build import backbone_spec
+from selfsup.storage.auto import Candidate
+from selfsup.weights.load import load_backbone
+
+_TEACHER = "hf:facebook/dinov2-small"
+_PUBLIC = {"resnet18": "timm:resnet18.a1_in1k", "resnet50": "timm:resnet50.a1_in1k"}
+
+
+def starts_and_teachers(
+    weights: Sequence[str], teacher: str | None, backbone: str | None, on_gpu: bool
+) -> tuple[list[Candidate], list[str]]:
+    """The candidates, and notes on how they were chosen. What the user named must open."""
+    notes: list[str] = []
+
+    def available(name: str) -> bool:
+        try:
+            load_backbone(name)
+        except SelfsupError as error:
+            notes.append(f"{name} is not available: {error}")
+            return False
+        return True
+
+    opened = {name: load_backbone(name) for name in (*weights, *([teacher] if teacher else []))}
+    starts = list(dict.fromkeys(weights))
+    teachers = [teacher] if teacher else [_TEACHER] * available(_TEACHER)
+    if backbone is not None:
+        backbone_spec(backbone)  # refuses an unknown name
+        others = [name for name in starts if not is_a(opened[name], backbone)]
+        notes += [f"{name} is no {backbone}, so it can only teach." for name in others]
+        starts, teachers = [name for name in starts if name not in others], teachers + others
+    if not starts:
+        name = backbone or ("resnet50" if on_gpu else "resnet18")
+        public = _PUBLIC.get(name, f"timm:{name.removeprefix('timm:')}")
+        starts = [public] * available(public)
+        starts += [_TEACHER] * (backbone is None and _TEACHER in teachers)
+        if not starts:
+            starts = [f"random:{name}"]
+            notes.append(f"With no pretrained weights at hand, {name} is trained from scratch.")
+    candidates = [Candidate(name, "start", name) for name in starts]
+    unique = dict.fromkeys(teachers)
+    return candidates + [Candidate(f"teacher {name}", "teacher", name) for name in unique], notes

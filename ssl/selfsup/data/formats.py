@@ -1,0 +1,272 @@
+"""The pixel format of a set: its channels, range, mean and std, found from a fixed sample."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from selfsup.console import logger, warn_once
+from selfsup.data.images import ImageSet
+from selfsup.data.pixels.decode import UnreadableImage
+from selfsup.data.pixels.levels import choose_bands
+from selfsup.data.pixels.ranges import Digest, digest, exceeds, moments, robust_range
+from selfsup.data.pixels.raster import Refused
+from selfsup.data.settings import DataSettings
+from selfsup.errors import SelfsupError
+from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
+from selfsup.storage.preprocessing import Preprocessing
+
+_HEADERS = 64
+_FEWEST, _MOST, _MOST_VALUES = 16, 1000, 2**25  # of the sample that is decoded
+_PIXELS = 2**18  # kept of it
+_STRAYS = 0.1  # up to this share of other images does not stop a set from being photographs
+
+
+class FoundFormat(NamedTuple):
+    pixels: PixelFormat
+    notes: list[str]
+
+
+def find_format(images: ImageSet, settings: DataSettings) -> FoundFormat:
+    """The format that the settings state, completed from the images."""
+    chosen, display = (_indices(settings, key) for key in ("channels", "display"))
+    stated = chosen or display or settings.value_range is not None
+    if not stated and all(_plain(images)):
+        return FoundFormat(RGB, [])
+    sample = _sample(images)
+    if not sample:
+        return FoundFormat(RGB, [])  # loading them will say what is wrong with each
+    notes: list[str] = []
+    counts = _band_counts(sample, chosen, notes)
+    others = [name for name, count in counts.items() if sample[name].is_deep or count not in (1, 3)]
+    if not stated and len(others) <= _STRAYS * len(sample):
+        if others:
+            notes.append(
+                f"A few images, such as {others[0]}, are not 8-bit grey or colour, and are used "
+                "as a viewer shows them. data.channels and data.value_range state a format."
+            )
+        return FoundFormat(RGB, notes)
+    channels = len(chosen) if chosen else _channels(counts, bool(others), notes)
+    usable = _usable(sample, chosen, channels)
+    deep = [each for each in usable if each.is_deep]
+    types = Counter(each.sample.values.dtype.name for each in deep or usable)
+    if deep and len(deep) < len(usable):
+        notes.append("8-bit images are among deeper ones. Their 0 to 255 spans the whole range.")
+    elif len(types) > 1:
+        notes.append(f"The files hold {' and '.join(types)}, and one range serves them all.")
+    value_range = settings.value_range
+    if value_range is None:
+        value_range = robust_range(deep, chosen, channels) if deep else RGB.value_range
+        if window := next((each.sample.window for each in deep if each.sample.window), None):
+            notes.append(
+                f"The files state a window, such as {window[0]:g} to {window[1]:g}. All values "
+                f"are kept: data.value_range={WINDOW} uses each file's window instead."
+            )
+    pixels = _checked(
+        channels=channels,
+        dtype=types.most_common(1)[0][0],
+        value_range=value_range,
+        bands=chosen,
+        display=display,
+    )
+    if settings.value_range is None and (count := sum(exceeds(each, pixels) for each in deep)):
+        notes.append(
+            f"{count} of {len(usable)} sampled images have areas far outside the others' values, "
+            "which are clipped. data.value_range states a wider range."
+        )
+    mean, std = moments(usable, pixels, inside=settings.value_range is None)
+    return FoundFormat(dataclasses.replace(pixels, mean=mean, std=std), notes)
+
+
+def with_format(settings: DataSettings, images: ImageSet) -> DataSettings:
+    """`settings` with `pixels` found from these training images, unless it is settled."""
+    if settings.pixels is not None:
+        return settings
+    pixels, notes = find_format(images, settings)
+    for note in notes:
+        warn_once(note)
+    return dataclasses.replace(settings, pixels=pixels)
+
+
+def continuing(settings: DataSettings, known: PixelFormat) -> DataSettings:
+    """For a run from weights in the format `known`: that scale stays if it suits the images."""
+    found = settings.pixels
+    if found is None or found.is_rgb or known.is_rgb or settings.value_range is not None:
+        return settings
+    if found.bands is None and known.bands is not None:
+        same_bands = max(known.bands) < found.channels
+    else:
+        same_bands = (found.bands, found.channels) == (known.bands, known.channels)
+    if not same_bands:
+        return settings
+    if not _suits(known, found):
+        logger.info(f"The weights took {known}, which does not suit these images.")
+        return settings
+    pixels = _checked(**{**known.to_dict(), "display": found.display or known.display})
+    return dataclasses.replace(settings, pixels=pixels)
+
+
+def _suits(known: PixelFormat, found: PixelFormat) -> bool:
+    """Whether half the range found lies in the known one, and fills a sixteenth of it."""
+    if known.top != found.top or known.value_range == WINDOW:
+        return known.top == found.top
+    theirs, ours = known.limits, found.limits
+    ours = ours if found.bands == known.bands else ours[:, list(known.bands or ())]
+    shared = np.minimum(ours[1], theirs[1]) - np.maximum(ours[0], theirs[0])
+    return bool((shared >= np.maximum(np.ptp(ours, 0) / 2, np.ptp(theirs, 0) / 16)).all())
+
+
+def _warn_of_scale(known: PixelFormat, images: ImageSet) -> None:
+    with contextlib.suppress(SelfsupError):  # loading will name each image that does not fit
+        found = find_format(images, DataSettings(channels=known.bands)).pixels
+        comparable = found.top == known.top and found.channels == known.channels
+        if comparable and not _suits(known, found):
+            warn_once(
+                f"The weights take {known}, and the images are {found}. If their units differ, "
+                "state the matching range in data.value_range."
+            )
+
+
+def fitted(preprocessing: Preprocessing, images: ImageSet, settings: DataSettings) -> Preprocessing:
+    """How a finished model is shown these images. Its channels, mean and std stay as they are.
+
+    A model that was trained here keeps its format, but for what the settings state. Other RGB
+    models get the images' own range, and their first three bands.
+    """
+    known = preprocessing.pixels
+    chosen = _indices(settings, "channels")
+    if chosen is None and settings.value_range is None:
+        if not known.is_rgb:
+            _warn_of_scale(known, images)
+            return preprocessing
+        if (found := find_format(images, settings).pixels).is_rgb:
+            return preprocessing
+        if preprocessing.settled:
+            warn_once(
+                f"These weights take 8-bit RGB, so the images ({found}) are used as a viewer "
+                "shows them. data.channels and data.value_range choose otherwise."
+            )
+            return preprocessing
+        chosen = (0, 1, 2) if found.channels >= 3 else (0,)
+        if found.channels > len(chosen):
+            warn_once(
+                f"These weights take RGB, so of {found.channels} bands they see the first "
+                f"{len(chosen)}. data.channels chooses others."
+            )
+    chosen = chosen or known.bands
+    chosen = chosen * known.channels if chosen and len(chosen) == 1 else chosen
+    stated = settings.value_range or (None if known.is_rgb else known.value_range)
+    asked = dataclasses.replace(settings, channels=chosen, value_range=stated, display=None)
+    pixels = find_format(images, asked).pixels
+    if pixels.channels == 1 and chosen is None:
+        asked = dataclasses.replace(asked, channels=(0,) * known.channels)
+        pixels = find_format(images, asked).pixels
+    if pixels.channels != known.channels:
+        raise SelfsupError(
+            f"The weights take {known.channels} channel(s), not {pixels.channels}. Give "
+            "data.channels that many bands, or train from these weights, which adapts them."
+        )
+    return dataclasses.replace(preprocessing, pixels=pixels)
+
+
+def _indices(settings: DataSettings, key: str) -> tuple[int, ...] | None:
+    value = getattr(settings, key)
+    if value is None:
+        return None
+    listed = list(value) if isinstance(value, list | tuple | range) else [value]
+    if not listed or any(type(index) is not int or index < 0 for index in listed):
+        raise SelfsupError(f"data.{key} must list indices from 0, as in [2, 1, 0], not {value!r}.")
+    return tuple(listed)
+
+
+def _checked(**values: Any) -> PixelFormat:
+    try:
+        return PixelFormat.from_dict(values)
+    except (ValueError, TypeError) as error:
+        raise SelfsupError(
+            f"data.value_range={values['value_range']!r} and data.display={values['display']!r} "
+            f"make no format for {values['channels']} channel(s): {error}."
+        ) from None
+
+
+def _chosen(images: ImageSet, count: int) -> list[int]:
+    return np.random.default_rng(0).choice(len(images), min(count, len(images)), False).tolist()
+
+
+def _plain(images: ImageSet) -> Iterator[bool]:
+    for index in _chosen(images, _HEADERS):
+        with contextlib.suppress(UnreadableImage):
+            part, own = images.origin(index)
+            yield part.is_plain(own)
+
+
+def _sample(images: ImageSet) -> dict[str, Digest]:
+    chosen, spent = _chosen(images, _MOST), 0
+    sample: dict[str, Digest] = {}
+    for index in chosen:
+        with contextlib.suppress(UnreadableImage):
+            bands = images.bands(index)
+            sample[images.path(index)] = digest(bands, max(512, _PIXELS // len(chosen)))
+            spent += bands.values.size
+        photographs = len(sample) == _HEADERS and all(map(_is_photograph, sample.values()))
+        if photographs or (spent > _MOST_VALUES and len(sample) >= _FEWEST):
+            break
+    return sample
+
+
+def _is_photograph(image: Digest) -> bool:
+    masked = image.sample.alpha and image.transparent
+    return not image.is_deep and (masked or image.sample.values.shape[2] in (1, 3))
+
+
+def _band_counts(sample: dict[str, Digest], chosen: Any, notes: list[str]) -> dict[str, int]:
+    """Without transparency. Many tools tag any fourth band as alpha, so its values decide."""
+    tagged = [each.transparent for each in sample.values() if each.sample.alpha]
+    transparent = 2 * sum(tagged) >= len(tagged)
+    if tagged and not chosen and transparent:
+        notes.append("The last band is transparency, and no channel. data.channels can keep it.")
+    elif tagged and not chosen:
+        notes.append(
+            "The last band is tagged as alpha, but its values are not those of a mask, so it is "
+            "a channel like the others. data.channels can leave it out."
+        )
+    return {
+        name: each.sample.values.shape[2] - (1 if each.sample.alpha and transparent else 0)
+        for name, each in sample.items()
+    }
+
+
+def _channels(counts: dict[str, int], scientific: bool, notes: list[str]) -> int:
+    example = {count: name for name, count in counts.items()}
+    if not scientific or example.keys() == {1, 3}:
+        if len(example) > 1:
+            notes.append(f"Grey images, such as {example[1]}, are among colour ones and repeated.")
+        return 3
+    usual, most = Counter(counts.values()).most_common(1)[0]
+    found = " and ".join(f"{count} ({name})" for count, name in sorted(example.items()))
+    if most < (1 - _STRAYS) * len(counts):
+        raise SelfsupError(
+            f"The images differ in their number of bands: {found}. Choose bands that all have, "
+            f"as with data.channels={list(range(min(example)))}, or keep the kinds apart."
+        )
+    if len(example) > 1:
+        notes.append(f"Images have {found} bands. Those without {usual} count as unreadable.")
+    return usual
+
+
+def _usable(sample: dict[str, Digest], chosen: Any, channels: int) -> list[Digest]:
+    usable, failure = [], ""
+    for name, each in sample.items():
+        try:
+            choose_bands(each.sample, chosen, channels)
+            usable.append(each)
+        except Refused as error:
+            failure = f"Cannot use {name}: {error}."
+    if not usable:
+        raise SelfsupError(failure)
+    return usable

@@ -1,0 +1,1 @@
+"""Tables and list files that name images and their labels."""

@@ -1,0 +1,146 @@
+"""Files that are several images: the frames of a stack, and the tiles of a scene."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+
+import numpy as np
+
+from selfsup.data.images import Fingerprint, ImageSet, digest
+from selfsup.data.pixels.decode import UnreadableImage, opened, read_bands
+from selfsup.data.pixels.levels import to_picture
+from selfsup.data.pixels.raster import WHOLE, Bands, Box
+from selfsup.data.threads import for_each_image
+from selfsup.errors import SelfsupError
+
+_SAMPLE = 256
+_ONE_IMAGE = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+
+
+def in_parts(images: ImageSet, tile: int | None, notes: list[str]) -> ImageSet:
+    """Every frame of each file, in tiles if `tile` is given. Or `images`, if each is one part."""
+    if tile is not None and (type(tile) is not int or tile < 1):
+        raise SelfsupError(f"data.tile must be a number of pixels, not {tile!r}.")
+    if not len(images) or (tile is None and not _has_stacks(images)):
+        return images
+    shapes = np.zeros((len(images), 5), np.int64)
+    headers = for_each_image(lambda i: _shape(images, i), len(images), "Reading headers", 1)
+    for index, shape in enumerate(headers):
+        shapes[index] = (1, 0, 0, 0, 0) if isinstance(shape, UnreadableImage) else shape
+    if shapes[:, 4].any():
+        notes.append(
+            f"Some files, such as {images.path(int(shapes[:, 4].argmax()))}, hold several series "
+            "or pages. Only the first is read."
+        )
+    parts = PartSet(images, shapes[:, :4], tile)
+    if len(parts) == len(images):
+        return images
+    what = "frames" if tile is None else f"tiles of up to {tile} px"
+    notes.append(
+        f"{len(images):,} files give {len(parts):,} {what}, which stay together in a split."
+    )
+    return parts
+
+
+def _has_stacks(images: ImageSet) -> bool:
+    chosen = np.random.default_rng(0).choice(len(images), min(_SAMPLE, len(images)), False)
+    for index in chosen.tolist():
+        if not images.path(index).lower().endswith(_ONE_IMAGE):
+            part, own = images.origin(index)
+            with contextlib.suppress(UnreadableImage):
+                if (source := part.source(own)) is not None:
+                    with opened(source, part.path(own)) as raster:
+                        if raster.frames > 1 or raster.others:
+                            return True
+    return False
+
+
+def _shape(images: ImageSet, index: int) -> tuple[int, int, int, int, int]:
+    """Frames, height, width, whether a tile can be read alone, and the images left unread."""
+    part, own = images.origin(index)
+    source = part.source(own)
+    if source is None:
+        return 1, *part.size(own)[::-1], False, 0
+    with opened(source, part.path(own)) as raster:
+        alone = raster.in_parts and raster.orientation == 1
+        return raster.frames, *raster.size[::-1], alone, raster.others
+
+
+class PartSet(ImageSet):
+    """Each part has its file's label and group. Tiles overlap just enough to cover the image."""
+
+    def __init__(self, files: ImageSet, shapes: np.ndarray, tile: int | None) -> None:
+        self._files, self._shapes, self._tile = files, shapes, tile
+        self._grids = np.maximum(1, -(-shapes[:, 1:3] // (tile or 2**62)))
+        counts = shapes[:, 0] * self._grids.prod(axis=1)
+        self._starts = np.cumsum([0, *counts])
+        repeated = files.subset(np.repeat(np.arange(len(files)), counts))
+        self.labels, self.classes = repeated.labels, files.classes
+        own = np.repeat(np.arange(len(files)), counts) if files.groups is None else repeated.groups
+        self.groups, self.max_pixels = own, files.max_pixels
+        self._last: tuple[tuple[int, int], Bands] | None = None
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _find(self, index: int) -> tuple[int, int, Box]:
+        """The file, the frame and the box."""
+        index = range(len(self))[index]
+        file = int(self._starts.searchsorted(index, side="right")) - 1
+        frames, *sides, _ = self._shapes[file].tolist()
+        grid = self._grids[file].tolist()
+        frame, *places = map(int, np.unravel_index(index - self._starts[file], (frames, *grid)))
+        if self._tile is None or grid == [1, 1]:
+            return file, frame, WHOLE
+        starts = (
+            place * (side - self._tile) // max(1, count - 1)
+            for place, side, count in zip(places, sides, grid)
+        )
+        rows, columns = (slice(start, start + self._tile) for start in starts)
+        return file, frame, (rows, columns)
+
+    def path(self, index: int) -> str:
+        file, frame, box = self._find(index)
+        place = [f"frame={frame}"] if self._shapes[file, 0] > 1 else []
+        place += [] if box == WHOLE else [f"x={box[1].start}", f"y={box[0].start}"]
+        return self._files.path(file) + ("#" + "&".join(place) if place else "")
+
+    def size(self, index: int) -> tuple[int, int]:
+        file, _, box = self._find(index)
+        height, width = self._shapes[file, 1:3].tolist()
+        if not height:
+            return self._files.size(file)  # which says what is wrong with it
+        return len(range(width)[box[1]]), len(range(height)[box[0]])
+
+    def is_plain(self, index: int) -> bool:
+        part, own = self._files.origin(self._find(index)[0])
+        return part.is_plain(own)
+
+    def bands(self, index: int) -> Bands:
+        file, frame, box = self._find(index)
+        if box == WHOLE or self._shapes[file, 3]:
+            return self._read(file, frame, box)
+        last = self._last  # a cache and a pack are filled in order, and so decode each file once
+        if last is None or last[0] != (file, frame):
+            last = self._last = (file, frame), self._read(file, frame, WHOLE)
+        return dataclasses.replace(last[1], values=last[1].values[box].copy())
+
+    def _read(self, file: int, frame: int, box: Box) -> Bands:
+        part, own = self._files.origin(file)
+        source = part.source(own)
+        if source is None:
+            return part.bands(own)
+        # A file that is decoded whole is not kept open: it would hold on to its pixels.
+        chosen = frame if self._shapes[file, 0] > 1 or self._shapes[file, 3] else None
+        return read_bands(source, self.max_pixels, name=part.path(own), frame=chosen, box=box)
+
+    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
+        return to_picture(self.bands(index))
+
+    def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
+        files = np.unique(self._starts.searchsorted(indices, side="right") - 1)
+        found = self._files.fingerprint(files)
+        order = hashlib.sha256(indices.tobytes() + self._shapes.tobytes()).hexdigest()
+        return found and Fingerprint(digest([found.which, self._tile, order]), found.state)

@@ -1,0 +1,141 @@
+"""TIFF, GeoTIFF, OME-TIFF and slides, through tifffile."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from selfsup.data.pixels.picture import Picture
+from selfsup.data.pixels.raster import (
+    WHOLE,
+    Bands,
+    Box,
+    Raster,
+    count_frames,
+    mapped,
+    name_axes,
+    select,
+    upright,
+)
+from selfsup.errors import missing_extra
+
+_ORIENTATION, _NODATA = 274, 42113
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
+_JPEG = (7, 33003, 33005)
+_ALPHAS = (1, 2)
+
+
+def open_tiff(file: BinaryIO) -> Raster:
+    """Palettes, inks and single bits are left to Pillow, and so is what it reads without loss."""
+    try:
+        import tifffile
+    except ImportError:
+        return _by_pillow(file, "tifffile, which reads this kind of TIFF,")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its complaints become our errors
+    tiff = tifffile.TiffFile(file, name="image", _multifile=False)
+    page: Any = tiff.pages.first
+    numbers = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
+    numbers |= page.photometric == _YCBCR and page.compression in _JPEG
+    if not numbers or np.min(page.bitspersample) < 8:
+        picture = Picture(file)
+        picture.others = len(tiff.series[0].pages) - 1
+        return picture
+    if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        return _by_pillow(file, "imagecodecs, which this TIFF's compression needs,")
+    return Tiff(file, tiff)
+
+
+def _by_pillow(file: BinaryIO, missing: str) -> Picture:
+    try:
+        picture = Picture(file)
+    except OSError:
+        raise missing_extra(missing, "tiff") from None
+    image: Any = picture.image
+    samples, bits = image.tag_v2.get(277, 1), max(image.tag_v2.get(258, (1,)))
+    if image.is_animated or samples != len(image.getbands()) or (samples > 1 and bits > 8):
+        raise missing_extra(missing, "tiff")
+    return picture
+
+
+class Tiff(Raster):
+    """The first series of a file, at full resolution."""
+
+    in_parts = True
+
+    def __init__(self, file: BinaryIO, tiff: Any) -> None:
+        self._file, self._order, self._series = file, tiff.byteorder, tiff.series[0]
+        self._page = page = self._series.keyframe
+        shape, axes = self._series.shape, self._series.axes
+        if "Q" in axes and "S" not in axes:  # an array saved without names for its axes
+            self._axes = name_axes(shape)
+        else:
+            self._axes = "".join(a if a in "YX" else "C" if a in "CSE" else "I" for a in axes)
+        self.height, self.width = (shape[self._axes.index(axis)] for axis in "YX")
+        self.frames = count_frames(shape, self._axes)
+        extras = ("Thumbnail", "Label", "Macro")
+        self.others = sum(series.name not in extras for series in tiff.series[1:])
+        turn = page.tags.valueof(_ORIENTATION, 1)
+        self.orientation = int(turn) if turn in range(1, 9) else 1
+
+    @property
+    def is_plain(self) -> bool:
+        shape, axes = self._series.shape, self._axes
+        bands = np.prod([length for length, axis in zip(shape, axes) if axis == "C"])
+        return self._series.dtype == np.uint8 and bands in (1, 3)
+
+    def read(self, frame: int = 0, box: Box = WHOLE) -> Bands:
+        series, page = self._series, self._page
+        if series.dataoffset is not None:
+            dtype = series.dtype.newbyteorder(self._order)
+            whole = mapped(self._file, dtype, series.dataoffset, series.shape)
+            values = select(whole, self._axes, frame, box)
+        elif (self.frames > 1 or box != WHOLE) and self._pages_are_planes():
+            values = self._from_pages(frame, box)
+        else:
+            values = select(series.asarray(maxworkers=1), self._axes, frame, box)
+        if page.photometric == _WHITE_IS_ZERO and values.dtype.kind == "u":
+            values = 2**page.bitspersample - 1 - values
+        alpha = len(page.extrasamples) == 1 and page.extrasamples[0] in _ALPHAS
+        nodata = (
+            float(page.tags.valueof(_NODATA).replace(",", ".")) if _NODATA in page.tags else None
+        )
+        return Bands(upright(values, self.orientation), alpha and values.shape[2] in (2, 4), nodata)
+
+    def _pages_are_planes(self) -> bool:
+        own = self._page.axes.replace("S", "C")
+        return self._axes.endswith(own) and self._series.shape[-len(own) :] == self._page.shape
+
+    def _from_pages(self, frame: int, box: Box) -> np.ndarray:
+        leading = len(self._axes) - len(self._page.axes)
+        numbers = np.arange(len(self._series.pages)).reshape(*self._series.shape[:leading], 1, 1)
+        chosen = select(numbers, self._axes[:leading] + "YX", frame, WHOLE).ravel().tolist()
+        return np.concatenate([self._cut(self._series.pages[n], box) for n in chosen], axis=2)
+
+    def _cut(self, page: Any, box: Box) -> np.ndarray:
+        """Decode only the tiles or strips of a page that the box touches."""
+        key = self._page
+        planes, _, height, width, samples = key.shaped
+        top, bottom, _ = box[0].indices(height)
+        left, right, _ = box[1].indices(width)
+        tall, wide = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, width)
+        down, across = -(-height // tall), -(-width // wide)
+        out = np.full((bottom - top, right - left, planes, samples), key.nodata, key.dtype)
+        rows, columns = (
+            range(top // tall, -(-bottom // tall)),
+            range(left // wide, -(-right // wide)),
+        )
+        for plane, row, column in itertools.product(range(planes), rows, columns):
+            index = (plane * down + row) * across + column
+            if not page.databytecounts[index]:  # a sparse file leaves empty tiles out
+                continue
+            self._file.seek(page.dataoffsets[index])
+            data = self._file.read(page.databytecounts[index])
+            cell = key.decode(data, index, jpegtables=page.jpegtables)[0][0]
+            y, x = row * tall, column * wide
+            part = cell[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
+            target = out[max(y - top, 0) :, max(x - left, 0) :, plane]
+            target[: part.shape[0], : part.shape[1]] = part
+        return out.reshape(*out.shape[:2], -1)

@@ -1,0 +1,1 @@
+"""Pixels on disk in bulk: the cache, packs and tar shards."""

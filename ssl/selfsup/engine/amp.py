@@ -1,0 +1,90 @@
+"""Mixed precision, and the parts of a model that stay out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfsup.console import warn_once
+from selfsup.errors import SelfsupError, suggest
+from selfsup.ops.precision import Precision
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def _computes_in_16_bits(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 7
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if torch.cpu._is_avx512_supported():  # oneDNN counts its emulation there as support
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def uses_amp(enable: bool | str | None, device: torch.device) -> bool:
+    """What `amp.enable` comes to on `device`.
+
+    None is on for GPUs with bfloat16, and 'auto' wherever the hardware has 16-bit floats.
+    """
+    if enable is None:
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    if enable == "auto":
+        return _computes_in_16_bits(device)
+    if enable and device.type == "cpu" and not _computes_in_16_bits(device):
+        warn_once(
+            "This CPU has no bfloat16 instructions, so mixed precision can make training many "
+            "times slower. Leave out --amp, or set amp.enable=auto."
+        )
+    return bool(enable)
+
+
+def autocast_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    """The named type; by default bfloat16, except on GPUs that only have float16."""
+    if name is None:
+        old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
+        return torch.float16 if old_gpu else torch.bfloat16
+    if name not in _DTYPES:
+        raise SelfsupError(f"Unknown amp.dtype '{name}'. {suggest(name, _DTYPES)}")
+    return _DTYPES[name]
+
+
+def choose_precision(amp: Mapping[str, Any], device: torch.device) -> Precision:
+    """From the config's `amp` section."""
+    tf32 = amp.get("tf32", True)
+    if tf32 not in (True, False):
+        raise SelfsupError(f"amp.tf32 must be True or False, not {tf32!r}.")
+    dtype = autocast_dtype(amp["dtype"], device) if uses_amp(amp["enable"], device) else None
+    return Precision(device.type, dtype, tf32)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.float()
+    return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
+
+
+def keep_in_fp32(model: nn.Module, names: Sequence[str], device: torch.device) -> None:
+    """Run the submodules whose dotted names end in one of `names` without autocast."""
+    suspended: list[torch.autocast] = []
+
+    def enter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        suspended.append(torch.autocast(device.type, enabled=False))
+        suspended[-1].__enter__()
+        return _widen(arguments)
+
+    def leave(*_: Any) -> None:
+        suspended.pop().__exit__(None, None, None)
+
+    modules = dict(model.named_modules())
+    for name in [names] if isinstance(names, str) else names:
+        chosen = [part for path, part in modules.items() if f".{path}".endswith(f".{name}")]
+        if not chosen:
+            raise SelfsupError(f"amp.keep_fp32 names no module '{name}'. {suggest(name, modules)}")
+        # Their children too: a backbone is also entered through `feature_maps`, past its hooks.
+        for module in {inner for part in chosen for inner in part.modules()}:
+            module.register_forward_pre_hook(enter)
+            module.register_forward_hook(leave, always_call=True)

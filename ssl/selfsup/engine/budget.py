@@ -1,0 +1,210 @@
+"""A run's length from a time budget: `train_cfg.minutes`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+
+from selfsup.console import duration, logger
+from selfsup.data.loading import Request
+from selfsup.ops import ranks
+from selfsup.ops.shards import local
+
+# Shares of the budget.
+_TRIAL = 0.04  # for timing steps
+_AIM = 1.01  # the planned end. A late run can catch up, but an early one cannot be made longer
+_CURVE = 0.1  # for the validations between the first and the last
+_FREE_CURVE = 0.03  # what those may take even when the run is late
+_LATE = 0.03  # behind plan by this much, a run leaves out what it can
+_CUT_OFF = 1.07  # where the command ends even with steps left
+
+_LONGEST_TRIAL = 30.0  # seconds
+_POINTS = 10  # on the curve, at most
+_CHECKPOINTS = 4
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, spread evenly however many there are
+
+
+class Budget(Hook):
+    """Fixes the number of steps from timed ones, and then keeps the run to its plan.
+
+    Once fitted, the run learns exactly as an ordinary one of that length. A late run catches up
+    by leaving out validations and checkpoints, and as a last resort the end of its schedule.
+    A resumed run has no deadline.
+
+    Args:
+        began: When the command began, as `time.time()` counts.
+    """
+
+    priority = "HIGHEST"
+
+    def __init__(self, minutes: float, began: float) -> None:
+        self.minutes, self._seconds, self._began = minutes, 60 * minutes, began
+        self._points = _POINTS
+        self._plan: tuple[float, float] | None = None  # when the steps start and end
+        self._closing = self._validation = 0.0
+        self._paced: list[Any] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"minutes": self.minutes, "points": self._points}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._points = state["points"]
+
+    def _elapsed(self) -> float:
+        return time.time() - self._began
+
+    @contextlib.contextmanager
+    def pacing(self, runner: Any) -> Iterator[None]:
+        """Decide when the validators without an interval of their own run."""
+        self._paced = [hook for hook in runner.validators if hook.interval is None]
+        before = [hook.by_epoch for hook in self._paced]
+        for hook in self._paced:
+            hook.interval, hook.by_epoch = 0, False
+        try:
+            yield
+        finally:
+            for hook, by_epoch in zip(self._paced, before):
+                hook.interval, hook.by_epoch = None, by_epoch
+
+    def fit(self, runner: Any) -> int:
+        """The number of steps. Called after the first validation, whose cost it goes by."""
+        loop, seconds = runner.train_loop, runner.seconds
+        pace = _time_steps(runner, min(_TRIAL * self._seconds, _LONGEST_TRIAL))
+        # Without a first validation to go by: a forward pass costs a sixth of a step on two views.
+        one_pass = pace * loop.steps_per_epoch / 6 if runner.validators else 0.0
+        self._validation = seconds["validation"] or one_pass
+        checkpoint = 2 * seconds["checkpoints"]  # so far: the first weights, without an optimiser
+        report = 2.0 + min(self._validation, 5.0) if runner.config["report"] else 0.0
+        self._closing = self._validation + 2 * checkpoint + report
+        start, end = self._elapsed(), _AIM * self._seconds - self._closing
+        self._plan = start, end
+
+        each = self._validation + checkpoint / 2  # with best.pth
+        wanted = max(_CURVE * self._seconds, min(2 * each, (end - start) / 4))
+        self._points = min(_POINTS, 1 + int(wanted / each)) if self._paced else 1
+        spare = end - start - (self._points - 1) * each - (_CHECKPOINTS - 1) * checkpoint
+        for hook in runner.validators:
+            if hook.interval:
+                period = hook.interval * (loop.steps_per_epoch if hook.by_epoch else 1)
+                pace += each / len(runner.validators) / period
+        unit = loop.dataloader.accumulation
+        steps, self._points = ranks.from_first(
+            lambda: (max(1, int(spare / pace / unit)) * unit, self._points)
+        )
+        if spare < pace * unit:
+            logger.warning(
+                f"{self.minutes:g} minutes leave no time to train: starting took "
+                f"{duration(start)}, and ending will take about {duration(self._closing)}. "
+                "Raise --minutes."
+            )
+        logger.info(
+            f"{self.minutes:g} minutes allow {steps:,} iterations "
+            f"({steps / loop.steps_per_epoch:.3g} epochs). --iters {steps} repeats this run."
+        )
+        return steps
+
+    def before_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+        if self._plan is None or runner.rank != 0:
+            return
+        loop, (start, end), now = runner.train_loop, self._plan, self._elapsed()
+        planned = start + (end - start) * loop.iter / loop.max_iters
+        loop.wishes["late"] = now > planned + _LATE * self._seconds
+        cheap = runner.seconds["validation"] < _FREE_CURVE * self._seconds
+        loop.wishes["skip_validation"] = loop.wishes["late"] and not cheap
+        ahead = min(2 * loop.dataloader.accumulation, loop.max_iters - loop.iter)
+        next_stop = now + ahead * (now - start) / max(1, loop.iter)
+        loop.wishes["overdue"] = next_stop + self._closing > _CUT_OFF * self._seconds
+
+    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+        loop, step = runner.train_loop, runner.iter + 1
+        due = _crosses(step, loop.max_iters, self._points) and not loop.agreed["skip_validation"]
+        if (
+            loop.agreed["overdue"]
+            and step < loop.max_iters
+            and runner.optim_wrapper.should_update()
+        ):
+            due = False
+            loop.end_at_iter = runner.config["train_cfg"]["end_at_iter"] = step
+            runner.write_config()
+            logger.warning(
+                f"The machine has slowed down, so the run ends at iteration {step} of "
+                f"{loop.max_iters} to keep to {self.minutes:g} minutes. To repeat it, pass "
+                f"--iters {loop.max_iters} --cfg-options train_cfg.end_at_iter={step}."
+            )
+        for hook in self._paced:
+            hook.interval = step if due else 0
+
+    def allows_checkpoint(self, runner: Any, since: int) -> bool:
+        """Whether an epoch's end is worth a checkpoint, `since` steps after the last one."""
+        loop = runner.train_loop
+        return since * _CHECKPOINTS >= loop.max_iters * (2 if loop.agreed["late"] else 1)
+
+
+def _crosses(step: int, total: int, parts: int) -> bool:
+    """Whether `step` completes one of `parts` equal shares of `total`."""
+    return step * parts // total > (step - 1) * parts // total
+
+
+def _time_steps(runner: Any, seconds: float) -> float:
+    """Seconds a step, from real ones that are then undone. Hooks see nothing of them."""
+    loop, module = runner.train_loop, runner.module
+    unit, marks = loop.dataloader.accumulation, [time.perf_counter()]
+    batches = loop.dataloader.load(_spread(loop.dataloader))
+    with _restored(module), contextlib.closing(batches):
+        runner.optim_wrapper.initialize_count_status(runner.model, 0, -1)
+        runner.model.train()
+        for number in itertools.count():
+            taken = list(itertools.islice(batches, loop.dataloader.passes))
+            for batch in taken:
+                batch.pop("skipped", None)
+            module.progress = _progress(number // unit)
+            loop.learn([loop.prepare(batch) for batch in taken])["loss"].item()  # waits for it
+            if (number + 1) % unit == 0:
+                marks.append(time.perf_counter())
+                enough = len(marks) > 3 and marks[-1] - marks[1] > seconds
+                if ranks.largest([enough])[0]:
+                    break
+    # The first steps choose kernels and touch memory, and their batches were made in advance.
+    steps = range(max(1, len(marks) // 4), len(marks) - 1)
+    return _over_the_run({_progress(n): marks[n + 1] - marks[n] for n in steps}) / unit
+
+
+def _over_the_run(costs: dict[float, float]) -> float:
+    """The mean of costs measured at some points of the run, each for the stretch nearest to it."""
+    points = sorted(costs)
+    borders = [0.0, *((a + b) / 2 for a, b in itertools.pairwise(points)), 1.0]
+    return sum(costs[at] * (b - a) for at, (a, b) in zip(points, itertools.pairwise(borders)))
+
+
+def _progress(number: int) -> float:
+    """Points all over the run, since a step's cost can change along it."""
+    return (0.5 + number * _GOLDEN) % 1
+
+
+def _spread(loader: Any) -> Iterator[Request]:
+    for number, (indices, moment) in enumerate(loader.requests(0, 2**62)):
+        progress = _progress(number // (loader.accumulation * loader.passes))
+        yield indices, dataclasses.replace(moment, progress=progress)
+
+
+@contextlib.contextmanager
+def _restored(module: torch.nn.Module) -> Iterator[None]:
+    def tensors() -> dict[str, torch.Tensor]:
+        named = itertools.chain(module.named_parameters(), module.named_buffers())
+        return {name: local(value) for name, value in named}
+
+    kept = {name: value.detach().to("cpu", copy=True) for name, value in tensors().items()}
+    yield
+    with torch.no_grad():
+        for name, value in tensors().items():
+            value.copy_(kept[name])
+    module.zero_grad()
+    module.progress = 0.0  # type: ignore[assignment]

@@ -1,0 +1,1 @@
+"""Classifiers, and making the most of a few labels."""

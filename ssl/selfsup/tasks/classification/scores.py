@@ -1,0 +1,212 @@
+"""A classifier's scores on labelled images, with classes matched by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfsup.console import warn_once
+from selfsup.data.images import ImageSet
+from selfsup.data.layout import class_counts
+from selfsup.errors import SelfsupError
+from selfsup.evaluation.arrays import average_precision, class_outcomes
+from selfsup.evaluation.outcomes import Outcomes, balanced_accuracy, with_intervals
+from selfsup.tasks.classification.calibration import calibration_error
+from selfsup.tasks.classification.predictions import probabilities
+from selfsup.tasks.classification.sheets import plot_confusion, write_sheet
+from selfsup.tasks.classification.spreadsheet import text_cell, write_csv
+from selfsup.tasks.pipeline import Result
+from selfsup.tasks.results import RunPictures, Scores, Table, Workload
+
+_MISTAKES = 48
+_PRINTED_CLASSES, _PRINTED_CONFUSION = 40, 12
+
+
+class Mistake(NamedTuple):
+    """With several labels an image, a missed or a false one: the other side is then empty."""
+
+    path: str
+    label: str
+    predicted: str
+    score: float
+
+
+class ClassifierScores(Scores):
+    """Percentages.
+
+    Attributes:
+        per_class: `images`, `precision`, `recall`, `f1` and, with several labels, `AP` by class.
+        confusion: Counts by (true, predicted) class, in the order of `classes`. With several
+            labels an image it is None.
+        mistakes: The surest wrong answers, worst first.
+    """
+
+    images = 0
+    classes: Sequence[str] = ()
+    per_class: dict[str, dict[str, float]] = {}
+    confusion: np.ndarray | None = None
+    mistakes: Sequence[Mistake] = ()
+    outcomes: dict[str, Outcomes] = {}
+    _wrong: ImageSet
+
+    def add(self, outcomes: Mapping[str, Outcomes]) -> None:
+        self.update(with_intervals(outcomes))
+        self.outcomes = {**self.outcomes, **outcomes}
+
+    def tables(self) -> list[Table]:
+        columns = ["precision", "recall", "f1", *(["AP"] if self.confusion is None else [])]
+        names = list(self.per_class)
+        title = "class"
+        if len(names) > _PRINTED_CLASSES:
+            names = sorted(names, key=lambda name: self.per_class[name]["f1"])[:_PRINTED_CLASSES]
+            title = f"the {_PRINTED_CLASSES} worst classes"
+        by_class = [[title, "images", *columns]]
+        for name in names:
+            own = self.per_class[name]
+            cells = [f"{own[key]:.1f}" if key in own else "-" for key in columns]
+            by_class.append([name, f"{own['images']:.0f}", *cells])
+        tables = [self.rows([key for key in self if not key.startswith("class_")]), by_class]
+        if self.confusion is not None and len(self.classes) <= _PRINTED_CONFUSION:
+            numbers = [str(number + 1) for number in range(len(self.classes))]
+            rows = zip(numbers, self.classes, self.confusion.tolist())
+            body = [[f"{number} {name}", *map(str, row)] for number, name, row in rows]
+            tables.append([["true \\ predicted", *numbers], *body])
+        return tables
+
+    def plot(self, folder: str | Path) -> list[Path]:
+        """Write the confusion matrix, as a picture and a table, and the worst mistakes."""
+        written = []
+        if self.confusion is not None:
+            table = Path(folder, "confusion.csv")
+            rows = zip(map(text_cell, self.classes), self.confusion.tolist())
+            write_csv(table, ["true", *self.classes], ([name, *row] for name, row in rows))
+            picture = plot_confusion(self.confusion, self.classes, Path(folder, "confusion.png"))
+            written += [picture, table]
+        if self.mistakes:
+            captions = [
+                f"{Path(path).name}\nis {label or 'not ' + said}\n"
+                f"said {said or 'not ' + label} {score:.2f}"
+                for path, label, said, score in self.mistakes
+            ]
+            written.append(write_sheet(self._wrong, captions, Path(folder, "mistakes.png")))
+        return written
+
+
+class Accuracy:
+    """Made before the long pass, so that classes that do not fit are found first."""
+
+    def __init__(self, images: ImageSet, classes: Sequence[str]) -> None:
+        assert images.labels is not None
+        self._images, self._labels = images, images.labels
+        self._classes = list(dict.fromkeys([*classes, *images.classes]))
+        places = {name: index for index, name in enumerate(self._classes)}
+        self._table = np.array([places[name] for name in images.classes])
+        present = np.flatnonzero(class_counts(images))
+        if unknown := [images.classes[c] for c in present if self._table[c] >= len(classes)]:
+            text = f"The classifier does not know {', '.join(unknown[:10])}"
+            if len(unknown) == len(present):
+                raise SelfsupError(
+                    f"{text}. Its classes, matched by name: {', '.join(classes[:10])}."
+                )
+            single = self._labels.ndim == 1
+            warn_once(f"{text}: {'their images count as wrong' if single else 'mAP omits them'}.")
+
+    def explained(self, logits: Tensor, kept: np.ndarray) -> ClassifierScores:
+        """The scores of `logits`, which are those of the images at `kept`."""
+        scores = ClassifierScores()
+        scores.images, scores.classes, scores.per_class = len(kept), self._classes, {}
+        explain = self._one_label if self._labels.ndim == 1 else self._several_labels
+        groups = None if self._images.groups is None else self._images.groups[kept]
+        wrong = explain(scores, logits.float(), self._labels[kept], groups)
+        wrong = sorted(wrong, key=lambda mistake: -mistake[3])[:_MISTAKES]
+        scores._wrong = self._images.subset(kept[[row for row, *_ in wrong]])
+        scores.mistakes = [
+            Mistake(scores._wrong.path(place), *rest) for place, (_, *rest) in enumerate(wrong)
+        ]
+        for name, own in scores.per_class.items():
+            scores.update({f"class_{key}_{name}": own[key] for key in own if key != "images"})
+        return scores
+
+    def _one_label(
+        self, scores: ClassifierScores, logits: Tensor, labels: np.ndarray, groups: Any
+    ) -> list[Any]:
+        truth, names = self._table[labels], self._classes
+        said, sure = logits.argmax(1).numpy(), probabilities(logits, False).max(1)
+        right = (said == truth) & ~np.isnan(sure)
+        scores.add(class_outcomes(logits, torch.from_numpy(truth), groups))
+        scores.add({"balanced_accuracy": balanced_accuracy(right, truth, groups)})
+        matrix = scores.confusion = np.zeros((len(names), len(names)), np.int64)
+        np.add.at(matrix, (truth, said), 1)
+        hits = np.bincount(truth[right], minlength=len(names)).tolist()
+        for name, *counts in zip(names, hits, matrix.sum(1).tolist(), matrix.sum(0).tolist()):
+            if any(counts):
+                scores.per_class[name] = _class_scores(*counts)
+        scores["macro_f1"] = _mean_f1(scores)
+        scores["calibration_error"] = calibration_error(sure, right)
+        return [
+            (row, names[truth[row]], names[said[row]], float(sure[row]))
+            for row in np.flatnonzero(~right)
+        ]
+
+    def _several_labels(
+        self, scores: ClassifierScores, logits: Tensor, labels: np.ndarray, groups: Any
+    ) -> list[Any]:
+        known = self._table < logits.shape[1]
+        columns, truth = self._table[known], labels[:, known]
+        names = [self._classes[column] for column in columns]
+        chances = probabilities(logits[:, columns], True)
+        said, present, counted = (chances >= 0.5) & (truth >= 0), truth == 1, truth >= 0
+        totals = (part.sum(0).tolist() for part in (said & present, present, said))
+        for place, (name, *counts) in enumerate(zip(names, *totals)):
+            if any(counts):
+                scores.per_class[name] = _class_scores(*counts)
+            if counts[1]:
+                own, wanted = logits[:, columns[place]], torch.from_numpy(truth[:, place])
+                area = average_precision(own, wanted, False) if own.isfinite().all() else math.nan
+                scores.per_class[name]["AP"] = 100 * area
+        scores.add(class_outcomes(logits[:, columns], torch.from_numpy(truth), groups))
+        scores["macro_f1"] = _mean_f1(scores)
+        scores["calibration_error"] = calibration_error(chances[counted], present[counted])
+        errors = np.abs(chances - present) * counted
+        return [
+            (row, *((names[c], "") if present[row, c] else ("", names[c])), float(errors[row, c]))
+            for row, c in enumerate(errors.argmax(1))
+            if errors[row, c] > 0.5
+        ]
+
+
+def _class_scores(hits: int, present: int, said: int) -> dict[str, float]:
+    """Without images of the class there is no recall, and without predictions no precision."""
+    shares = {
+        "precision": (hits, said),
+        "recall": (hits, present),
+        "f1": (2 * hits, present + said),
+    }
+    return {"images": present} | {key: 100 * a / b for key, (a, b) in shares.items() if b}
+
+
+def _mean_f1(scores: ClassifierScores) -> float:
+    values = [own["f1"] for own in scores.per_class.values()]
+    return sum(values) / len(values) if values else math.nan
+
+
+class ScoredImages(Workload):
+    """Labelled images, for `bench`."""
+
+    is_scored = True
+
+    def __init__(self, images: ImageSet, classes: Sequence[str], split: str) -> None:
+        super().__init__(images)
+        self._accuracy, self._split = Accuracy(images, classes), split
+
+    def score(self, results: list[Result], run: RunPictures, batch_size: int) -> dict[str, Any]:
+        logits = torch.from_numpy(np.stack([result["logits"] for result in results]))
+        scores = self._accuracy.explained(logits, np.arange(len(logits)))
+        overall = {key: value for key, value in scores.items() if not key.startswith("class_")}
+        return {"split": self._split, **overall}

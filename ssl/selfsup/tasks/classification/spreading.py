@@ -1,0 +1,74 @@
+"""Labels spread over the neighbour graph of a pool's features.
+
+What spreads is a classifier's opinion of every image, with the real labels as strong sources. That
+reaches parts of the graph which have no label, and needs no guess at the sizes of the classes.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn import functional as F
+
+from selfsup.evaluation.approximate import ApproximateIndex
+from selfsup.evaluation.neighbours import Neighbours, nearest
+from selfsup.tasks.classification.cover import Reduction
+
+_EXACT = 30_000  # rows up to which the search is exact
+_SOURCE = 10  # a real label counts as this many opinions
+_STEPS = 15
+
+
+def neighbours(features: Tensor, count: int) -> Neighbours:
+    """Each row's nearest others, with the features centred and half whitened."""
+    points = Reduction(features, 128, whiten=0.5)(features)
+    search = nearest if len(points) <= _EXACT else ApproximateIndex(probes=8, refine=3).nearest
+    cosines, rows = search(points, points, count + 1)
+    # Among copies a row need not come first in its own list, nor at all.
+    others = (rows == torch.arange(len(rows))[:, None]).byte().argsort(dim=1, stable=True)[:, :-1]
+    return Neighbours(cosines.gather(1, others), rows.gather(1, others))
+
+
+def first_opinions(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Class probabilities from a probe on the first rows, whose `labels` are known.
+
+    The features are centred on the whole pool and given length 1, so one cost suits all weights.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    points = F.normalize(features - features.mean(0)).numpy()
+    probe = LogisticRegression(C=30, max_iter=300).fit(points[: len(labels)], labels.numpy())
+    opinions = torch.zeros(len(points), classes)
+    opinions[:, probe.classes_] = torch.from_numpy(probe.predict_proba(points)).float()
+    return opinions
+
+
+def spread(graph: Neighbours, opinions: Tensor, labels: Tensor, reach: float) -> Tensor:
+    """(N, classes) probabilities: Zhou et al.'s Z = reach S Z + (1 - reach) Y, by iteration.
+
+    Args:
+        labels: Those of the first rows, which keep them.
+    """
+    count, width = graph.rows.shape
+    strengths = graph.cosines.clamp_min(0).pow(3).flatten().numpy()
+    starts = np.arange(count + 1) * width
+    edges = sparse.csr_matrix((strengths, graph.rows.flatten().numpy(), starts), (count, count))
+    edges = edges + edges.T
+    scale = sparse.diags(1 / np.sqrt(np.asarray(edges.sum(1))[:, 0] + 1e-9))
+    edges = scale @ edges @ scale
+    known = F.one_hot(labels, opinions.shape[1]).float()
+    sources = values = torch.cat([_SOURCE * known, opinions[len(labels) :]]).numpy()
+    for _ in range(_STEPS):
+        values = reach * (edges @ values) + (1 - reach) * sources
+    return torch.cat([known, F.normalize(torch.from_numpy(values[len(labels) :]).float(), p=1)])
+
+
+def surest(chances: Tensor, share: float) -> Tensor:
+    """Whether each row is in the surest `share` of its class. No class grows at another's cost."""
+    best, classes = chances.max(1)
+    order = best.argsort(descending=True, stable=True)
+    order = order[classes[order].argsort(stable=True)]
+    sizes = classes.bincount()
+    return order.argsort() - (sizes.cumsum(0) - sizes)[classes] < share * sizes[classes]

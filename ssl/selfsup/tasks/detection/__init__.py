@@ -1,0 +1,1 @@
+"""torchvision's detectors on a feature pyramid over any backbone."""

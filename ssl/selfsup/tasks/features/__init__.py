@@ -1,0 +1,1 @@
+"""Models that give a feature for each image: the pretraining methods."""

@@ -1,0 +1,87 @@
+"""The task of the pretraining methods."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from selfsup.data.detection import is_detection_set
+from selfsup.data.segmentation import has_masks
+from selfsup.data.settings import DataSettings
+from selfsup.data.splits import (
+    Splits,
+    open_images,
+    open_splits,
+)
+from selfsup.errors import SelfsupError
+from selfsup.evaluation.base import Evaluator
+from selfsup.evaluation.build import build_evaluators, default_evaluators
+from selfsup.registry import TASKS
+from selfsup.tasks.base import Task
+from selfsup.tasks.description import Description
+from selfsup.tasks.features.pipeline import FeaturePipeline
+from selfsup.tasks.features.workload import NeighbourWorkload
+from selfsup.tasks.graph import Graph
+from selfsup.tasks.loaded import LoadedModel
+from selfsup.tasks.pipeline import Pipeline
+from selfsup.tasks.results import Predictions, Scores, Workload
+from selfsup.tasks.scored_split import ScoredSplit
+
+
+@TASKS.register_module("features")
+class FeatureTask(Task):
+    kind = "backbone"
+    bench_scores: tuple[str, ...] = ("knn_top1", "knn_top5", "knn_mAP")
+    has_head = False
+
+    def evaluators(self, data: DataSettings, chosen: Any = None) -> list[Evaluator]:
+        splits = open_splits(data)
+        labelled = splits.bank is not None
+        if not chosen and not labelled and has_masks(data):
+            chosen = ["PatchKNN", "RankMe", "Spread"]
+        few = has_few(splits) and not self.has_head  # a head has learned the bank's labels
+        return build_evaluators(chosen or default_evaluators(labelled, few), labelled)
+
+    def graph(self, model: Any, postprocess: str = "full") -> Graph:
+        return Graph(model)
+
+    def pipeline(self, description: Description) -> type[Pipeline]:
+        return FeaturePipeline
+
+    def features(self, model: LoadedModel, images: Tensor) -> Tensor:
+        outputs = model.outputs(images)
+        return outputs.get("features", next(iter(outputs.values()))).float()
+
+    def predict(
+        self, model: LoadedModel, images: str | Path, out: Path, *_: Any, **__: Any
+    ) -> Predictions:
+        raise SelfsupError(
+            f"{model.name} is a backbone, and has no head to predict with. Train one: selfsup "
+            f"train linear (or fcos, or segment) --weights {model.name} --data DIR"
+        )
+
+    def evaluate(self, model: LoadedModel, data: ScoredSplit, *_: Any, **__: Any) -> Scores:
+        raise SelfsupError(
+            f"{model.name} is a backbone, and has no head. To score it, run: "
+            f"selfsup probe {model.name} --data {data.data}"
+        )
+
+    def workload(self, description: Description, data: ScoredSplit, scored: bool) -> Workload:
+        plain = data.split is None and not is_detection_set(data.data, data.settings)
+        if scored and plain and len(open_images(data.data, data.settings)) > 1:
+            splits = open_splits(data.settings)
+            if splits.bank is not None:
+                bank = splits.bank.in_format(description.preprocessing.pixels)
+                return NeighbourWorkload(splits.queries, bank, splits.query_split)
+        return super().workload(description, data, scored)
+
+
+def has_few(splits: Splits) -> bool:
+    """Whether so few labelled images are held out that the bank's should be judged too.
+
+    A split of the user's own may differ from the bank on purpose, so it stands alone sooner.
+    """
+    enough = 1000 if splits.query_split == "holdout" else 200
+    return splits.bank is not None and len(splits.queries) < enough and len(splits.bank) <= 10_000

@@ -1,0 +1,128 @@
+"""The plain data that a task hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from selfsup.data.images import ImageSet
+from selfsup.errors import SelfsupError
+from selfsup.evaluation.outcomes import Measured
+from selfsup.tasks.pipeline import Result
+
+Table = list[list[str]]
+RunPictures = Callable[[list[np.ndarray]], list[Result]]
+
+
+class Scores(Measured):
+    """Scores by name. KEY_low and KEY_high are the 95% interval of KEY.
+
+    Attributes:
+        about: What was scored, in words.
+    """
+
+    about = ""
+
+    def tables(self) -> list[Table]:
+        """What the command prints."""
+        return [self.rows(list(self))]
+
+    def rows(self, keys: Sequence[str], digits: int = 2) -> Table:
+        """A row for each of `keys`, with its interval beside it."""
+        bounds = {f"{key}_{end}" for key in self for end in ("low", "high")}
+        return [
+            [key, f"{self[key]:.{digits}f}", self.interval(key, digits)]
+            for key in keys
+            if key not in bounds
+        ]
+
+    def interval(self, key: str, digits: int = 2) -> str:
+        if f"{key}_low" not in self:
+            return ""
+        return f"95%: {self[f'{key}_low']:.{digits}f} to {self[f'{key}_high']:.{digits}f}"
+
+    def plot(self, folder: str | Path) -> list[Path]:
+        """Write the pictures that explain these scores, and return their paths."""
+        return []
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What `predict` wrote.
+
+    Attributes:
+        path: The results file, or the folder of masks.
+        images, skipped: How many were predicted, and how many could not be read.
+        summary: What was found, as a sentence.
+        objects: Of a detector, how many scored over the threshold.
+    """
+
+    path: Path
+    images: int
+    skipped: int
+    summary: str
+    objects: int | None = None
+
+
+@dataclass(frozen=True)
+class Example:
+    """A held-out image as (H, W, 3) uint8 RGB, with the prediction drawn in or given beside it.
+
+    Attributes:
+        boxes: (K, 4) x1, y1, x2, y2 in `pixels`, each with a score and a label.
+    """
+
+    name: str
+    pixels: np.ndarray
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
+    scores: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    labels: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Showcase:
+    """A model's predictions for a report, and a score from 0 to `full` for each class."""
+
+    examples: Sequence[Example]
+    class_scores: Mapping[str, float] = field(default_factory=dict)
+    caption: str = ""
+    full: float = 100
+
+
+@dataclass(frozen=True)
+class TransferData:
+    """The data of a comparison. The digests tell a resumed one that images or labels changed.
+
+    Attributes:
+        source, split: What each run is scored on, as `evaluate` takes them.
+        name: That part in a word: the split, or `val-data`.
+    """
+
+    source: str
+    split: str
+    name: str
+    scored_digest: str
+    training_digest: str
+
+
+class Workload:
+    """Pictures that `bench` only times. Subclasses score the results too."""
+
+    is_scored = False
+
+    def __init__(self, images: ImageSet) -> None:
+        self.images = images
+        if not len(images):
+            raise SelfsupError("--data has no images to measure on.")
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """Each picture's (height, width), where that decides which may share a batch."""
+        return [(1, 1)] * len(self.images)
+
+    def score(self, results: list[Result], run: RunPictures, batch_size: int) -> dict[str, Any]:
+        """Flat scores from the pipeline's result for each picture. `run` serves further ones."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""A backbone in the forms that other frameworks load."""

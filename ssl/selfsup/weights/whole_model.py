@@ -1,0 +1,31 @@
+"""Whole models, heads included, from checkpoints."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from selfsup.errors import SelfsupError
+from selfsup.models.model import Model
+from selfsup.registry import MODELS
+from selfsup.storage.checkpoint import is_checkpoint, load_tensors
+from selfsup.storage.run_folder import resolve_checkpoint
+
+
+def load_model(weights: str | Path) -> Model:
+    """The model in a checkpoint or a run folder, on the CPU and in eval mode."""
+    if str(weights).startswith(("timm:", "hf:", "random:")) and not Path(weights).exists():
+        raise SelfsupError(
+            f"{weights} is a backbone, and has no head. Score it with `selfsup probe`, "
+            f"or train a head: selfsup train fcos (or linear) --weights {weights} --data DIR"
+        )
+    path = resolve_checkpoint(weights) if Path(weights).is_dir() else Path(weights)
+    checkpoint = load_tensors(path)
+    if not is_checkpoint(checkpoint, path):
+        raise SelfsupError(f"{path} holds no whole model. Pass a run folder or a checkpoint.")
+    model = MODELS.build(checkpoint["model"])
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        raise SelfsupError(f"The weights in {path} do not fit their model. {error}") from None
+    model.result_key = checkpoint.get("result_key", "backbone")  # the one that the run scored
+    return model.eval()

@@ -1,0 +1,166 @@
+import importlib
+import shlex
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from sklearn.metrics import average_precision_score
+from sklearn.preprocessing import normalize
+
+import selfsup
+from selfsup.api import auto_choice, auto_starts
+from selfsup.cli.main import main
+from selfsup.evaluation.class_ranking import ClassRanking
+from selfsup.evaluation.outcomes import Outcomes
+from selfsup.storage.auto import Candidate, Search
+from tests.processes import on_processes
+from tests.tiny import assert_same_state
+
+auto = importlib.import_module("selfsup.api.auto")
+LABELS = torch.arange(100) % 10
+
+
+def ranking(points, labels=LABELS, **groups):
+    points = torch.as_tensor(points, dtype=torch.float32)
+    return ClassRanking()(
+        selfsup.Features(points[30:], labels[30:], points[:30], labels[:30], **groups)
+    )
+
+
+def test_ranking_is_scikit_learns_average_precision_without_the_own_group():
+    points, groups = np.random.default_rng(0).normal(size=(100, 8)), np.arange(100) // 25
+    cosines, labels = normalize(points) @ normalize(points).T, LABELS.numpy()
+    wanted = [
+        average_precision_score((labels == labels[i])[others], cosines[i, others])
+        for i, others in enumerate(groups != groups[:, None])
+    ]
+    found = ranking(points, bank_groups=groups[:30], query_groups=groups[30:])
+    assert found["ranking_mAP"] == pytest.approx(100 * np.mean(wanted))
+
+
+def candidate(name, rng, noise):
+    """A model whose features are its classes' corners, plus noise."""
+    found = ranking(np.eye(10)[LABELS] + noise * rng.normal(size=(100, 10)))
+    outcomes = auto_choice.stored(found.outcomes[auto_choice.KEY])
+    return Candidate(name, "try", name, scores=dict(found), outcomes=outcomes)
+
+
+@pytest.mark.parametrize(("noise", "least", "most"), [(0.4, 0, 0.05), (0.3, 0.9, 1), (0.5, 0, 0)])
+def test_the_start_wins_unless_a_run_is_really_better(noise, least, most):
+    rng, wins = np.random.default_rng(0), []
+    for _ in range(100):
+        start = candidate("start", rng, 0.4)
+        runs = [candidate(str(number), rng, noise) for number in range(4)]
+        wins.append(auto_choice.decide(start, runs)[0] is not start)
+    assert least <= np.mean(wins) <= most
+
+
+def search(splits, start, folder, made, trouble=None, **arguments):
+    """`auto`, with each run cut to 2 steps. `trouble` says which runs raise what."""
+
+    def train(minutes, work_dir, **options):
+        made.append(work_dir.name)
+        if work_dir.name in (trouble or {}):
+            raise trouble[work_dir.name]
+        return selfsup.train(**options, work_dir=work_dir, iters=2)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(auto, "train", train)
+        given = dict(weights=start, teacher=start, minutes=100, workers=0, device="cpu")
+        given["cfg_options"] = {"data.channels": (2, 1, 0)}
+        return auto.auto(splits, splits, work_dir=folder, **given | arguments)
+
+
+def test_a_search_survives_a_failure_and_a_stop(splits, start, tmp_path):
+    folder, made = tmp_path / "auto", []
+    trouble = {"try_simclr_overhead": MemoryError(), "try_simclr_photo": KeyboardInterrupt()}
+    with pytest.raises(KeyboardInterrupt):
+        search(splits, start, folder, made, trouble)
+    assert selfsup.load_backbone(folder).spec == selfsup.load_backbone(start).spec
+    for changes, message in (({}, "Add --resume"), ({"resume": True, "seed": 1}, "seed was 0")):
+        with pytest.raises(selfsup.SelfsupError, match=message):
+            search(splits, start, folder, made, **changes)
+    found = search(splits, start, folder, made, resume=True)
+    assert made[:4] == ["try_simclr", "try_simclr_overhead", "try_simclr_photo", "try_simclr_photo"]
+    assert len(made) == 5 and made[4].startswith("final_simclr")
+    assert found.winner == start and "stays as it is" in found.reason
+    page = (folder / "report.html").read_text()
+    assert "Failed: MemoryError" in page and made[4] in page
+    assert Search.open(folder).winner == start
+    states = (selfsup.load_backbone(weights).state_dict() for weights in (found, start))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+    words = shlex.split(found.named(made[4]).command)[1:]
+    assert main([*words, "--work-dir", str(tmp_path / "again"), "--device", "cpu"]) == 0
+    assert_same_state(folder / made[4], tmp_path / "again")
+
+
+def test_the_folder_stands_for_a_run_that_wins(splits, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(auto_choice, "decide", lambda _, runs: (runs[0], "It is better."))
+    found = search(splits, start, tmp_path / "auto", [], minutes=1)
+    assert [each.role for each in found.candidates] == ["start", "teacher", "final"]
+    exported = selfsup.export(found, tmp_path / "backbone.onnx")
+    features = [
+        selfsup.embed(weights, splits / "val", workers=0)[0]
+        for weights in (found.work_dir / found.winner, found, exported)
+    ]
+    np.testing.assert_array_equal(features[0], features[1])
+    np.testing.assert_allclose(features[0], features[2], atol=1e-4)
+    page = (found.work_dir / "report.html").read_text()
+    assert all(said in page for said in ("selfsup train simclr", "No teacher", "too short"))
+
+
+def on_each(splits, start, folder):
+    found = search(splits, start, folder, [], minutes=1)
+    return found.reason, [each.command for each in found.candidates]
+
+
+def test_two_processes_agree(splits, start, tmp_path):
+    first, second = on_processes(2, on_each, splits, start, tmp_path)
+    assert first == second and first[1][-1].startswith("torchrun --nproc_per_node 2")
+
+
+def test_starts_offline_and_for_a_fixed_backbone(start, monkeypatch):
+    def offline(name):
+        if name.startswith(("hf:", "timm:")):
+            raise selfsup.SelfsupError("Cannot download it.")
+        return selfsup.load_backbone(name)
+
+    monkeypatch.setattr(auto_starts, "load_backbone", offline)
+    candidates, notes = auto_starts.starts_and_teachers([start], None, "resnet18", on_gpu=False)
+    roles = [(each.role, each.weights) for each in candidates]
+    assert roles == [("start", "random:resnet18"), ("teacher", start)]
+    assert "trained from scratch" in notes[-1]
+    with pytest.raises(selfsup.SelfsupError, match="Cannot download"):
+        auto_starts.starts_and_teachers(["timm:resnet18"], None, None, on_gpu=False)
+
+
+def test_from_scratch_the_backbone_learns_at_the_full_rate(splits, start, tmp_path):
+    found = search(splits, start, tmp_path / "auto", [], weights="random:convnet", minutes=1)
+    final = found.candidates[-1]
+    given = {key: final.options[key] for key in ("config", "teacher") if key in final.options}
+    given |= dict(data=splits, val_data=splits, cfg_options={"data.channels": (2, 1, 0)})
+    selfsup.train(**given, backbone="convnet", iters=2, work_dir=tmp_path / "plain", device="cpu")
+    assert_same_state(found.work_dir / final.weights, tmp_path / "plain")
+
+
+@pytest.mark.parametrize("stated", [{"channels": [3, 2, 1, 0]}, {"value_range": [0, 4096]}])
+def test_rgb_weights_start_and_teach_on_four_bands(stated, start, tmp_path):
+    for index, tile in enumerate(np.random.default_rng(0).integers(0, 4096, (24, 16, 16, 4))):
+        (folder := tmp_path / "tiles" / f"class{index % 2}").mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{index}.tif", tile.astype(np.uint16))
+    options = {f"data.{key}": value for key, value in stated.items()}
+    found = search(folder.parent, start, tmp_path / "auto", [], minutes=1, cfg_options=options)
+    assert [bool(each.scores) for each in found.candidates] == [True] * 3
+
+
+def test_a_try_that_is_credibly_better_wins_where_the_final_run_is_not():
+    def run(name, gain):
+        effects = np.random.default_rng(0).normal(size=100) * 0.1 * (name != "start")
+        effects = np.roll(effects, len(name))
+        outcomes = auto_choice.stored(Outcomes(50 + gain, effects))
+        return Candidate(name, "try", name, scores={auto_choice.KEY: 50 + gain}, outcomes=outcomes)
+
+    winner, _ = auto_choice.decide(run("start", 0), [run("final", 1.6), run("try", 2.2)])
+    assert winner.name == "try"
