@@ -174,6 +174,21 @@ def test_adapt_true_in_a_config_keeps_the_recipes_regime():
     assert compose({"recipe": "simclr", "adapt": True}, WEIGHTS) == compose("simclr", WEIGHTS)
 
 
+def test_adapt_true_keeps_the_regime_of_a_base(tmp_path):
+    (tmp_path / "a.py").write_text(f"_base_ = '{recipes()['simclr']}'\nadapt = dict(share=0.3)")
+    (file := tmp_path / "b.py").write_text("_base_ = 'a.py'\nadapt = True")
+    wanted = compose("simclr", WEIGHTS | {"adapt.share": 0.3})
+    assert compose(file, WEIGHTS) == compose(Config.fromfile(file), WEIGHTS) == wanted
+    assert wanted["views"] == "gentle" and wanted["adapt"]["keep_start"] == 0.25
+
+
+def test_an_adapt_dict_as_an_option_keeps_the_other_keys():
+    wanted = compose("simclr", WEIGHTS | {"adapt.share": 0.3})
+    assert compose("simclr", WEIGHTS | {"adapt": {"share": 0.3}}) == wanted
+    alone = compose("simclr", WEIGHTS | {"adapt": {"_delete_": True, "share": 0.3}})
+    assert alone["views"] is None and alone["adapt"]["keep_start"] == 0
+
+
 def test_ema_applies_to_a_saved_config():
     config = compose("simclr", WEIGHTS)
     add_hooks(config, [], resuming=False)

@@ -12,7 +12,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from selfsup.api.config import ConfigSource, load_config, read_config, set_option
+from selfsup.api.config import ConfigSource, base_files, load_config, read_config, set_option
 from selfsup.data.views.presets import with_preset
 from selfsup.engine.adapting import Adapt
 from selfsup.engine.hooks.build import is_of_type
@@ -44,8 +44,7 @@ def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _shipped_bases(path: Path) -> list[Path]:
     if config_root().resolve() in path.resolve().parents:
         return [path]
-    files = (path.parent / name for name in Config._get_base_files(str(path)))
-    return [base for file in files if file.is_file() for base in _shipped_bases(file)]
+    return [base for file in base_files(path) for base in _shipped_bases(file)]
 
 
 def _stated(source: ConfigSource) -> dict[str, Any]:
@@ -82,7 +81,9 @@ def compose(
     source: ConfigSource, options: Mapping[str, Any], checkpoint: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """The config `source` with the dotted `options`, for a new run or one from `checkpoint`."""
-    config, own = load_config(source), _stated(source)
+    config, own, options = load_config(source), _stated(source), dict(options)
+    if isinstance(options.get("adapt"), Mapping):  # changes its keys, and keeps the other ones
+        options = dict(_leaves(read_config({"adapt": options.pop("adapt")}))) | options
     for key, value in options.items():
         _set(config, key, value)
     stated = {**own, **options}

@@ -83,9 +83,24 @@ def _merge(base: Any, changes: Any) -> Any:
     return {**merged, **{key: _merge(merged.get(key), item) for key, item in changes.items()}}
 
 
+def base_files(path: Path) -> list[Path]:
+    """The files that a config names in `_base_`."""
+    files = (path.parent / name for name in Config._get_base_files(str(path)))
+    return [file for file in files if file.is_file()]
+
+
+def _values(config: Config) -> dict[str, Any]:
+    values = _copy(config._cfg_dict)
+    if values.get("adapt") is True and config.filename and Path(config.filename).is_file():
+        # mmengine lets True replace the section of a `_base_`, and with it the defaults.
+        sections = (read_config(base).get("adapt") for base in base_files(Path(config.filename)))
+        values["adapt"] = next((s for s in sections if isinstance(s, dict)), {}) | {"enable": True}
+    return values
+
+
 def read_config(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Config):
-        return _copy(source._cfg_dict)
+        return _values(source)
     if isinstance(source, Mapping):
         return _copy(source)
     path, known = Path(source), recipes()
@@ -101,7 +116,7 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
         raise
     except Exception as error:  # a config is a program, so it can raise anything
         raise SelfsupError(f"Cannot read the config {path}: {error}") from error
-    values = _copy(read._cfg_dict)
+    values = _values(read)
     imports = (values.get("custom_imports") or {}).get("imports") or []
     for number, name in enumerate(imports if isinstance(imports, list) else []):
         if name.endswith(".py") and (path.parent / name).is_file():
