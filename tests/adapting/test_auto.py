@@ -1,5 +1,6 @@
 import importlib
 import shlex
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from selfsup.cli.main import main
 from selfsup.evaluation.class_ranking import ClassRanking
 from selfsup.evaluation.outcomes import Outcomes
 from selfsup.storage.auto import Candidate, Search
+from selfsup.weights.starts import find_starts
 from tests.processes import on_processes
 from tests.tiny import assert_same_state
 
@@ -78,6 +80,8 @@ def test_a_search_survives_a_failure_and_a_stop(splits, start, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         search(splits, start, folder, made, trouble)
     assert selfsup.load_backbone(folder).spec == selfsup.load_backbone(start).spec
+    with pytest.raises(selfsup.SelfsupError, match="has not ended"):
+        selfsup.report(folder)
     for changes, message in (({}, "Add --resume"), ({"resume": True, "seed": 1}, "seed was 0")):
         with pytest.raises(selfsup.SelfsupError, match=message):
             search(splits, start, folder, made, **changes)
@@ -88,6 +92,10 @@ def test_a_search_survives_a_failure_and_a_stop(splits, start, tmp_path):
     page = (folder / "report.html").read_text()
     assert "Failed: MemoryError" in page and made[4] in page
     assert Search.open(folder).winner == start
+    assert selfsup.report(folder, tmp_path / "again.html").read_text() == page
+    with pytest.raises(selfsup.SelfsupError, match="No run won"):
+        selfsup.report([folder, start], tmp_path / "both.html")
+    assert "never validated" not in (folder / "try_simclr" / "train.log").read_text()
     states = (selfsup.load_backbone(weights).state_dict() for weights in (found, start))
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
@@ -109,6 +117,25 @@ def test_the_folder_stands_for_a_run_that_wins(splits, start, tmp_path, monkeypa
     np.testing.assert_allclose(features[0], features[2], atol=1e-4)
     page = (found.work_dir / "report.html").read_text()
     assert all(said in page for said in ("selfsup train simclr", "No teacher", "too short"))
+    assert found.winner in selfsup.report([found, start], tmp_path / "a.html", images=0).read_text()
+    _, origin, winner = find_starts([found.work_dir])
+    assert origin.name.startswith(start) and winner.origin == origin.key
+
+
+def test_the_default_takes_over_from_a_final_run_that_fails(splits, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(auto._Searcher, "explore", lambda _, __, plan: plan | {"views": "photo"})
+    made, trouble = [], {"final_simclr_photo": MemoryError(), "final_simclr": KeyboardInterrupt()}
+    with pytest.raises(KeyboardInterrupt):
+        search(splits, start, tmp_path, made, trouble)
+    found = search(splits, start, tmp_path, made, resume=True)
+    assert made == ["final_simclr_photo", "final_simclr", "final_simclr"]
+    assert found.named("final_simclr").scores
+
+
+def test_no_run_begins_once_the_time_is_spent(splits, start, tmp_path):
+    made = []
+    found = search(splits, start, tmp_path, made, minutes=10, began=time.time() - 600)
+    assert made == [] and found.winner == start and "No time is left" in found.notes[-1]
 
 
 def on_each(splits, start, folder):

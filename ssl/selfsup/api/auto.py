@@ -31,7 +31,6 @@ from selfsup.models.build import with_channels
 from selfsup.ops import ranks
 from selfsup.ops.device import training_device
 from selfsup.ops.distributed import rank, world_size
-from selfsup.report.auto import render
 from selfsup.storage.atomic import write_text
 from selfsup.storage.auto import FILE_NAME, WINNER, Candidate, Search
 from selfsup.storage.pixel_format import RGB
@@ -149,24 +148,20 @@ class _Searcher:
                 self.score(candidate)
         start = choice.best(choice.scored(search.candidates, "start"))
         self.deliver(start)
-        plan = self.explore(start)
-        self.attempt("final", plan, None)
+        default = _default(start)
+        self.attempt("final", self.explore(start, default), None)
+        self.attempt("final", default, None)  # only if that one failed
         runs = [run for role in ("final", "try") for run in choice.scored(search.candidates, role)]
         winner, search.reason = choice.decide(start, runs)
         self.deliver(winner)
         search.winner = winner.name
-        gains = {run.name: choice.difference(run, start) for run in runs}
-        report = search.work_dir / "report.html"
-        ranks.from_first(lambda: write_text(report, render(search, choice.KEY, gains)))
+        ranks.from_first(lambda: write_text(search.work_dir / "report.html", choice.page(search)))
         self.save()
 
-    def explore(self, start: Candidate) -> dict[str, Any]:
+    def explore(self, start: Candidate, default: dict[str, Any]) -> dict[str, Any]:
         """The options of the leading try. Views are chosen first, and then what to learn from."""
         candidates, brief = self.search.candidates, _TRY * self.seconds
-        pretrained = not start.weights.startswith("random:")
-        # As `weights`, a random backbone would get the low rate that pretrained ones need.
-        origin = "weights" if pretrained else "backbone"
-        default = {"config": "simclr", origin: start.weights.removeprefix("random:")}
+        pretrained = "weights" in default
         teachers = choice.scored(candidates, "teacher")
         teacher = choice.best(teachers) if teachers else None
         if teacher and (teacher.weights == start.weights or choice.best([start, teacher]) is start):
@@ -196,15 +191,18 @@ class _Searcher:
         """Train and score, unless that is done. `seconds=None` takes the time that is left."""
         search = self.search
         name = "_".join([role, options["config"], *filter(None, [options.get("views")])])
-        final = next((each for each in search.candidates if each.role == "final"), None)
-        run = final if role == "final" else search.named(name)
+        finals = [each for each in search.candidates if each.role == "final"]
+        sound = [each for each in finals if role == "final" and not each.error]
+        run = sound[0] if sound else search.named(name)
         if run is None:
             now, scoring = self.elapsed(), search.candidates[0].seconds
             if seconds is None:
                 seconds = self.seconds - now - scoring - 1
-            elif now + seconds / 2 > _TRIES_END * self.seconds or final:
+                if seconds < 2 * scoring:  # a run is scored at its start and at its end
+                    return self.note("No time is left for a final run. Raise --minutes.")
+            elif now + seconds / 2 > _TRIES_END * self.seconds or finals:
                 return
-            run = Candidate(name, role, name, options | {"minutes": max(seconds, 1) / 60})
+            run = Candidate(name, role, name, options | {"minutes": seconds / 60})
             search.candidates.append(run)
             self.save()
         if run.outcomes or run.error:
@@ -278,6 +276,12 @@ class _Searcher:
             if rank() == 0:
                 export(self.path(candidate), self.search.work_dir / WINNER)
                 write_text(self.search.work_dir / POINTER, WINNER)
+
+
+def _default(start: Candidate) -> dict[str, Any]:
+    # As `weights`, a random backbone would get the low rate that pretrained ones need.
+    origin = "backbone" if start.weights.startswith("random:") else "weights"
+    return {"config": "simclr", origin: start.weights.removeprefix("random:")}
 
 
 def _command(options: dict[str, Any], keys: dict[str, Any], folder: Path) -> str:

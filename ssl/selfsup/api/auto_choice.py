@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from selfsup.evaluation.outcomes import Difference, Outcomes, compare
-from selfsup.storage.auto import Candidate
+from selfsup.report.auto import render
+from selfsup.storage.auto import Candidate, Search
 
 KEY = "ranking_mAP"
 _TO_LEAD = 0.75  # how sure a lead over a default must be. A wrong choice here costs little.
@@ -70,3 +71,12 @@ def decide(start: Candidate, runs: Sequence[Candidate]) -> tuple[Candidate, str]
         f"{said}Training on this pool did not help. Check that it shows the same kind of thing as "
         "the labelled images."
     )
+
+
+def page(search: Search) -> str:
+    """The report of a search that has ended."""
+    start, runs = (
+        best(scored(search.candidates, "start")),
+        scored(search.candidates, "try", "final"),
+    )
+    return render(search, KEY, {run.name: difference(run, start) for run in runs})

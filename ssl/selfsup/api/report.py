@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from selfsup.api import auto_choice
 from selfsup.api.encoder import open_encoder
 from selfsup.console import logger
 from selfsup.deploy.loading import open_model
@@ -16,6 +17,7 @@ from selfsup.ops.device import pick_device
 from selfsup.report.content import read_run
 from selfsup.report.illustrator import Illustrator
 from selfsup.report.page import render
+from selfsup.storage import auto
 from selfsup.storage.atomic import write_text
 
 StrPath = str | os.PathLike[str]
@@ -33,6 +35,7 @@ def report(
     """Write the page and return its path. Nothing in a run folder is executed.
 
     Args:
+        runs: A folder of `auto` gives the page of its search, or among others its winning run.
         out: By default report.html, in the folder of a single run and else in the current one.
         data: Where the runs' images are now.
         images: How many to sample for pictures. None: what takes a few seconds. 0: no pictures.
@@ -45,6 +48,16 @@ def report(
         raise SelfsupError(f"The report goes into a file named like report.html, not {target}.")
     if images is not None and images < 0:
         raise SelfsupError(f"--images must be 0 or more, not {images}.")
+    searches = {f: auto.Search.open(f) for f in folders if (f / auto.FILE_NAME).is_file()}
+    for folder, search in searches.items():
+        if search.winner is None:
+            raise SelfsupError(f"The search in {folder} has not ended. Finish it with --resume.")
+        if len(folders) == 1:
+            write_text(target, auto_choice.page(search))
+            return target
+        if search.winning_run is None:
+            raise SelfsupError(f"No run won in {folder}. Name one of the run folders inside it.")
+        folders[folders.index(folder)] = search.winning_run
     source, where = os.fspath(data) if data else None, pick_device(device)
     contents = [read_run(folder, name) for folder, name in zip(folders, _names(folders))]
     for folder, content in zip(folders, contents):

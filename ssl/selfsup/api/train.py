@@ -207,7 +207,8 @@ def _conclude(runner: Runner) -> Run:
         logger.info(f"Finished in {duration(sum(runner.seconds.values()))}.")
         if runner.config["report"]:
             _leave_report(folder, str(runner.device))
-        logger.info(str(verdict_of(folder)))
+        if runner.validators or runner.config["report"]:  # else the caller does the scoring
+            logger.info(str(verdict_of(folder)))
     return Run.open(folder)
 
 

@@ -67,6 +67,12 @@ class Search:
     def named(self, name: str | None) -> Candidate | None:
         return next((each for each in self.candidates if each.name == name), None)
 
+    @property
+    def winning_run(self) -> Path | None:
+        """The winner's run folder, unless the winner is a start or is not known yet."""
+        winner = self.named(self.winner)
+        return self.work_dir / winner.weights if winner and winner.role != "start" else None
+
     def save(self) -> None:
         values = {k: v for k, v in dataclasses.asdict(self).items() if k != "work_dir"}
         write_json(self.work_dir / FILE_NAME, {"format_version": FORMAT_VERSION, **values})

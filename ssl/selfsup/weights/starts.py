@@ -16,6 +16,7 @@ import torch
 from selfsup.console import warn_once
 from selfsup.errors import SelfsupError
 from selfsup.models.build import architecture
+from selfsup.storage import auto
 from selfsup.storage.flat import flatten
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.weights.load import load_backbone
@@ -83,6 +84,8 @@ def learned_from_labels(weights: Any) -> bool:
 def _run_of(weights: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]] | None:
     """The folder and the config of a run, or of a checkpoint's run."""
     path = Path(weights).expanduser()
+    if (path / auto.FILE_NAME).is_file():
+        path = auto.Search.open(path).winning_run or path
     if path.is_dir() and not (path / "initial.pth").is_file():
         try:
             path = resolve_checkpoint(path)
