@@ -22,6 +22,8 @@ class Moment:
 class BatchSet:
     """A data set that makes whole batches. It runs in loader workers and keeps no state."""
 
+    unit = "images"  # what `len` counts, for the log
+
     def __len__(self) -> int:
         raise NotImplementedError
 

@@ -289,8 +289,8 @@ class Runner(mmengine.runner.Runner):
         kind = type(self.module).__name__.removeprefix("FSDP")
         logger.info(
             f"{kind} with {spec.get('name', spec['type'])}: {total:.2f} M parameters, "
-            f"{trained:.2f} M trained. {len(loader.dataset):,} images at {self.data.image_size} "
-            f"px, batch {batch} on {where}, learning rate "
+            f"{trained:.2f} M trained. {len(loader.dataset):,} {loader.dataset.unit} at "
+            f"{self.data.image_size} px, batch {batch} on {where}, learning rate "
             f"{self.optim_wrapper.defaults['lr']:.3g}, {length}. Run folder: {self.work_dir}"
         )
         if loader.total_batch == 1 and isinstance(self.module, Method):

@@ -39,6 +39,8 @@ class SegmentationDataset(BatchSet):
         jitter: Largest relative change of brightness, and of contrast.
     """
 
+    unit = "crops"
+
     def __init__(
         self,
         *,
