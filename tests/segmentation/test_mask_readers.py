@@ -58,6 +58,8 @@ def with_palette(mask):
         ("test/{}.png", "test_labels/{}_L.png", "test"),
         ("images/{}.jpg", "annotations/trimaps/{}.png", "all"),
         ("training/images/{}_training.tif", "training/1st_manual/{}_manual1.png", "train"),
+        ("tiles/{}.png", "masks/{}.png", "all"),
+        ("train/CXR_png/{}.png", "train/masks/{}_mask.png", "train"),
         ("Kvasir/images/{}.jpg", "Kvasir/masks/{}.png", "all"),
     ],
 )
@@ -76,11 +78,43 @@ def test_folders_of_other_names_are_stated(tmp_path):
     assert_masks(read({"type": "MaskFolders", "images": tmp_path / "a", "masks": tmp_path / "b"}))
 
 
+def test_a_test_folder_beside_images_of_any_name_is_no_class(tmp_path):
+    save(write(tmp_path, "CXR_png/{}.png") / "test" / "t.png", SCENES[0][0])
+    assert_masks(read(tmp_path, "train"))
+    assert read(tmp_path, "test").unlabelled == (str(tmp_path / "test" / "t.png"),)
+
+
+def test_two_dates_of_a_scene_are_not_classes(tmp_path):
+    for date in "AB":  # LEVIR-CD
+        write(tmp_path / "change", date + "/{}.png", "label/{}.png")
+        write(tmp_path / "classes", f"{date}/{date}{{}}.png", f"masks/{date}{{}}.png")
+    found = check(tmp_path / "change")
+    assert (found["images"], found["classes"]) == (6, [])
+    assert "data.columns=dict(label='..')" in " ".join(found["notes"])
+    assert check(tmp_path / "classes")["classes"] == ["A", "B"]
+
+
+def test_tiles_of_a_mask_set_keep_its_splits(tmp_path):
+    found = open_splits(DataSettings(source=str(mask_set(tmp_path, train=2, val=1)), tile=32))
+    assert (len(found.train), len(found.queries)) == (2 + 4, 2)
+    assert {found.train.size(index) for index in range(6)} == {(32, 32)}
+    assert all("/train/images/" in found.train.path(index) for index in range(6))
+
+
+def test_a_mask_above_max_pixels_is_refused(tmp_path):
+    with pytest.raises(SelfsupError, match=r"40 x 32 .*data\.max_pixels"):
+        read(write(tmp_path), max_pixels=40 * 32 - 1).mask(0)
+    assert_masks(read(tmp_path, max_pixels=40 * 32))
+
+
 def test_other_sets_are_not_taken_for_masks(tmp_path):
     assert not is_mask_set(write_classes(tmp_path / "classes", (2, 2)))
     for name in ("input", "gt"):  # a denoising set
         save(tmp_path / "noisy" / name / "a.png", SCENES[0][0])
     assert not is_mask_set(tmp_path / "noisy")
+    for name in ("label", "barcode"):  # two classes of drawings
+        save(tmp_path / "drawn" / name / "a.png", SCENES[0][1])
+    assert not is_mask_set(tmp_path / "drawn")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -156,6 +157,8 @@ def _parallel(folders: list[Path], split: str | None, found: Pairs) -> bool:
         if folder not in of_masks
         and (_IMAGE_FOLDER.search(folder.name.lower()) or _split_of(folder.name))
     ]
+    if any(map(_images, of_masks)) and all(_split_of(folder.name) for folder in of_images):
+        of_images += _only_pictures([f for f in folders if f not in (*of_masks, *of_images)])
     chosen: dict[Path, tuple[Path, dict[str, str | None], list[str]]] = {}
     for masks in of_masks:
         if _NOT_CLASSES.search(masks.name.lower()) or not _images(masks):
@@ -181,6 +184,13 @@ def _parallel(folders: list[Path], split: str | None, found: Pairs) -> bool:
         elif folder not in used and _images(folder):
             found.unused.append(str(folder))
     return True
+
+
+def _only_pictures(folders: list[Path]) -> list[Path]:
+    """`tiles` or `CXR_png`: any name will do where no other folder could hold the images."""
+    filled = list(itertools.islice(((f, own) for f in folders if (own := _images(f))), 2))
+    is_alone = len(filled) == 1 and not all(looks_like_mask(str(p)) for p in filled[0][1][:3])
+    return [filled[0][0]] if is_alone else []
 
 
 def _count(pairs: Mapping[str, str | None]) -> int:

@@ -23,6 +23,7 @@ from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 
 NO_CLASSES = "are not taken for classes"
+_OF_MASKS = "in a folder of masks"
 
 # Up to this share, images beside the class folders are strays, such as a cover picture.
 _STRAY_SHARE = 0.1
@@ -111,7 +112,7 @@ class _Scan:
             home = os.path.join(root, prefix)
             if not self.stated and (masks := _mask_folders(home, folders)):
                 folders[:] = [name for name in folders if name not in masks]
-                self._leave(home, masks, "in a folder of masks")
+                self._leave(home, masks, _OF_MASKS)
             found = self._without_masks(home, self._images(home, listed))
             for name in found:
                 tree.names.append(prefix + name)
@@ -197,7 +198,7 @@ class _Scan:
             return images
         level = "/".join([".."] * tree.names[-1].count("/"))
         subjects = all(map(_OF_ONE_SUBJECT.fullmatch, folders))
-        if subjects or all(map(_PART.fullmatch, folders)):
+        if subjects or all(map(_PART.fullmatch, folders)) or self._share_masks(tree):
             notes.append(
                 f"Folders such as {os.path.join(tree.root, folders[0])} {NO_CLASSES}. "
                 f"If they are, state: {line_to_paste(label=level)}"
@@ -214,6 +215,17 @@ class _Scan:
             f"Left out {tree.loose:,} image(s) in no class folder, such as {images.path(0)}."
         )
         return images.subset(np.arange(tree.loose, len(images))).relabelled(labels, classes)
+
+    def _share_masks(self, tree: _Tree) -> bool:
+        """`A/1.png`, `B/1.png` and `label/1.png` are one scene at two dates, and not classes."""
+
+        def stems(folder: str) -> set[str]:
+            return set(map(_stem, filter(names.is_image_name, files.look_into(folder).files)))
+
+        beside = (os.path.join(tree.root, f, "") for f in files.look_into(tree.root).folders)
+        own = [os.path.join(tree.root, folder) for folder in tree.groups]
+        masks = (stems(f) for f in beside if self.found.unused.get(f) == _OF_MASKS)
+        return any(marked.intersection(*map(stems, own)) for marked in masks)
 
     def _note_inner_classes(self, tree: _Tree) -> None:
         below = [files.look_into(os.path.join(tree.root, f)).folders for f in list(tree.groups)[:5]]
