@@ -101,6 +101,7 @@ def with_lightly(data, seconds, seed):
 
 def over_seeds(side, data, length, seeds):
     seconds, epochs, scores = zip(*(side(data, length, seed) for seed in range(seeds)))
+    print(f"{side.__name__}({length}): kNN {scores} after {seconds} s", flush=True)
     means = map(statistics.mean, (seconds, epochs, scores))
     row = dict(zip(("seconds", "epochs", "knn_top1"), means))
     return {**row, "knn_top1_min": min(scores), "knn_top1_max": max(scores)}
