@@ -23,10 +23,12 @@ def with_photographs(root, images, tables=None):
 @pytest.mark.parametrize(
     ("images", "expected"),
     [
-        ("tiles/#.png @masks/#.png", {"all": BARE}),
+        ("tiles/#.png @masks/#.png", {"train": {None: 3}, "val": {None: 1}}),
+        ("overlays/#.png @masks/#.png", {"all": BARE}),
         ("CXR_png/#.png @ManualMask/left/#.png @ManualMask/right/#.png", {"all": BARE}),
         ("Train/#.png @Train/Label/0_label.png Test/#.png", {"train": BARE, "test": BARE}),
-        ("a/#.png b/#.png @label/#.png", {"all": FOUR}),
+        ("a/a#.png b/b#.png @label/a#.png @label/b#.png", {"all": FOUR}),
+        ("A/#.png B/#.png @label/#.png", {"all": {None: 8}}),
         ("a/Imgs/#.jpg @a/Imgs/#.png b/Imgs/#.jpg @b/Imgs/#.png", {"all": FOUR}),
     ],
 )

@@ -26,6 +26,7 @@ _MASK_FOLDER = re.compile(
 )
 _IMAGE_FOLDER = re.compile(r"image|img|input|original|photo|frame|(?<![a-z])(rgb|sat)(?![a-z])")
 _NOT_CLASSES = re.compile(r"object|instance|panoptic|visuali[sz]|inst(?![a-z])")
+_DRAWN = re.compile(r"overlay|visuali[sz]|preview")  # as `predict` leaves beside its masks
 _MASK_WORDS = (
     "masks?|seg|segmentation|segmented|labels?|gt|anno?|annotation|ground_?truth|trimap"
     "|gt(?:fine|coarse)_labelids"
@@ -188,6 +189,7 @@ def _parallel(folders: list[Path], split: str | None, found: Pairs) -> bool:
 
 def _only_pictures(folders: list[Path]) -> list[Path]:
     """`tiles` or `CXR_png`: any name will do where no other folder could hold the images."""
+    folders = [folder for folder in folders if not _DRAWN.search(folder.name.lower())]
     filled = list(itertools.islice(((f, own) for f in folders if (own := _images(f))), 2))
     is_alone = len(filled) == 1 and not all(looks_like_mask(str(p)) for p in filled[0][1][:3])
     return [filled[0][0]] if is_alone else []
