@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+from rows import show_rows
 
 from selfsup.api.evaluate import evaluate
 from selfsup.api.export import export
@@ -25,7 +26,6 @@ from selfsup.api.train import train
 from selfsup.api.transfer import transfer
 from selfsup.data.detection import open_detection
 from selfsup.data.images import FileSet
-from selfsup.storage.atomic import write_json
 from selfsup.storage.run_folder import read_summary, resolve_checkpoint
 from selfsup.tasks.detection.slicing import Slicing
 
@@ -298,13 +298,7 @@ def main():
     options = parser.parse_args()
     if options.data is None and options.step != "masks":
         parser.error(f"{options.step} needs --data")
-    rows = steps[options.step](options)
-    print(f"\n| {' | '.join(rows[0])} |\n|{'---|' * len(rows[0])}")
-    for row in rows:
-        cells = (f"{v:.3f}" if isinstance(v, float) else str(v) for v in row.values())
-        print(f"| {' | '.join(cells)} |")
-    if options.json:
-        write_json(options.json, rows)
+    show_rows(steps[options.step](options), options.json)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from rows import show_rows
 from torch.nn import functional as F
 
 from selfsup import bench, evaluate, probe, train
@@ -27,7 +28,6 @@ from selfsup.data.segmentation.crops import SegmentationDataset
 from selfsup.data.settings import DataSettings
 from selfsup.deploy.onnx.export import export_onnx
 from selfsup.evaluation.significance import against
-from selfsup.storage.atomic import write_json
 from selfsup.storage.preprocessing import Preprocessing
 
 IMAGENET = "timm:resnet18.a1_in1k"
@@ -205,13 +205,7 @@ def main():
     add("--pretrain-iters", type=int, default=300)
     add("--recipes", nargs="+", default=["segment_linear", "segment"], help="gain: which to train")
     options = parser.parse_args()
-    rows = steps[options.step](options)
-    print(f"\n| {' | '.join(rows[0])} |\n|{'---|' * len(rows[0])}")
-    for row in rows:
-        cells = (f"{v:.3f}" if isinstance(v, float) else str(v) for v in row.values())
-        print(f"| {' | '.join(cells)} |")
-    if options.json:
-        write_json(options.json, rows)
+    show_rows(steps[options.step](options), options.json)
 
 
 if __name__ == "__main__":

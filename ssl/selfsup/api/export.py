@@ -9,24 +9,13 @@ from selfsup.console import logger
 from selfsup.errors import SelfsupError, suggest
 from selfsup.storage.checkpoint import is_checkpoint, load_tensors
 from selfsup.storage.export import save_native, save_state, write_sidecar
-from selfsup.storage.file_kinds import is_onnx
+from selfsup.storage.file_kinds import FORMATS, is_onnx
 from selfsup.storage.run_folder import holds_run
 from selfsup.weights.exporters.classification import name_of, state_of, to_timm, to_torchvision
 from selfsup.weights.exporters.detection import export_detectron2, export_mmdet
 from selfsup.weights.exporters.transformers import export_transformers
 from selfsup.weights.load import load_backbone, weights_name
 from selfsup.weights.yolo import export_ultralytics
-
-FORMATS = (
-    "native",
-    "torchvision",
-    "timm",
-    "mmdet",
-    "detectron2",
-    "transformers",
-    "ultralytics",
-    "onnx",
-)
 
 
 def export(weights: str | Path, out: str | Path, format: str | None = None, **options: Any) -> Path:

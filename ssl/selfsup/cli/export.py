@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from selfsup.cli import onnx_options
+from selfsup.storage.file_kinds import FORMATS
 
 EXAMPLE = "selfsup export work_dirs/simclr backbone.pth --format torchvision"
 
@@ -22,16 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=(
-            "native",
-            "torchvision",
-            "timm",
-            "mmdet",
-            "detectron2",
-            "transformers",
-            "ultralytics",
-            "onnx",
-        ),
+        choices=FORMATS,
         help="default: native, which suits every backbone, or onnx when OUT ends in .onnx",
     )
     parser.add_argument(

@@ -1,8 +1,19 @@
-"""What a model file's name says about its format."""
+"""The formats that models are exported in, and what a file's name says about its format."""
 
 from __future__ import annotations
 
 from pathlib import Path
+
+FORMATS = (
+    "native",
+    "torchvision",
+    "timm",
+    "mmdet",
+    "detectron2",
+    "transformers",
+    "ultralytics",
+    "onnx",
+)
 
 
 def is_onnx(path: str | Path) -> bool:

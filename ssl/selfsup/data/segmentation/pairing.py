@@ -158,7 +158,7 @@ def _parallel(folders: list[Path], split: str | None, found: Pairs) -> bool:
         if folder not in of_masks
         and (_IMAGE_FOLDER.search(folder.name.lower()) or _split_of(folder.name))
     ]
-    if any(map(_images, of_masks)) and all(_split_of(folder.name) for folder in of_images):
+    if all(_split_of(folder.name) for folder in of_images) and any(map(_images, of_masks)):
         of_images += _only_pictures([f for f in folders if f not in (*of_masks, *of_images)])
     chosen: dict[Path, tuple[Path, dict[str, str | None], list[str]]] = {}
     for masks in of_masks:
