@@ -16,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import Splits, open_splits
+from selfsup.data.splits import Splits
 from selfsup.storage.atomic import write_json
 
 CLASSES = 1000
@@ -91,7 +92,7 @@ def main() -> None:
         if options.folder:
             results["class folders"] = in_fork(measure, root / "train")
     print(
-        "| Layout | Entries | Seconds | CPU seconds | Peak MB | Kept MB | MB copied by a worker |"
+        "| Dataset | Entries | Seconds | CPU seconds | Peak MB | Kept MB | MB copied by a worker |"
     )
     print("|---" * 7 + "|")
     for layout, result in results.items():

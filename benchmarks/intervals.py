@@ -10,8 +10,8 @@ import argparse
 import numpy as np
 import torch
 
-from selfsup.data.detection import Detections, DetectionSet
-from selfsup.data.detection.annotations import Box, LabelledImage
+from selfsup.data.detection import Boxes, Detections
+from selfsup.data.targets.boxes import Box, LabelledImage
 from selfsup.engine.validation.gain import Start
 from selfsup.evaluation import outcomes
 from selfsup.evaluation.arrays import mean_average_precision
@@ -61,7 +61,7 @@ def box_map(count):
         sure = 1 / (1 + np.abs(errors).mean(1) * rng.lognormal(0, 0.5, len(errors)))
         guesses = np.tile(boxes, (2, 1)) + errors.clip(-24, 24)
         found.append(Detections(guesses, sure, np.tile(labels, 2)))
-    truth = DetectionSet(images, ("a", "b"), (1, 2))
+    truth = Boxes(images, ("a", "b"), (1, 2))
     return CocoMAP()(DetectionResults(truth, found)).outcomes["bbox_mAP"]
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 from scipy import stats
 
 import selfsup
-from selfsup.data.splits import open_images
+from selfsup.data.opening import open_images
 from selfsup.evaluation.names import LABEL_FREE, LESS_IS_BETTER
 from selfsup.evaluation.outcomes import compare
 from selfsup.evaluation.significance import restored, stored

@@ -23,8 +23,8 @@ from PIL import Image
 from scaling import epoch, measure
 
 from selfsup.console import logger
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.storage.atomic import write_json
 
 ROWS_PER_FILE = 1000

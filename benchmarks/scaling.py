@@ -25,8 +25,8 @@ from PIL import Image
 
 from selfsup.api.pack import pack
 from selfsup.console import logger
-from selfsup.data.splits import open_images
-from selfsup.data.training import load_training_images
+from selfsup.data.batches.training import load_training_images
+from selfsup.data.opening import open_images
 from selfsup.storage.atomic import write_json
 
 SIDE = 64

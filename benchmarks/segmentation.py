@@ -22,9 +22,9 @@ from rows import show_rows
 from torch.nn import functional as F
 
 from selfsup import bench, evaluate, probe, train
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.masks import SegmentationDataset
 from selfsup.data.segmentation import SegmentationSplits
-from selfsup.data.segmentation.crops import SegmentationDataset
 from selfsup.data.settings import DataSettings
 from selfsup.deploy.onnx.export import export_onnx
 from selfsup.evaluation.significance import against

@@ -74,7 +74,7 @@ def _peer(key: str) -> str:
 def hardware(device: Any, peers: set[str]) -> dict[str, Any]:
     import torch
 
-    from selfsup.data.workers import cores_per_process
+    from selfsup.data.batches.workers import cores_per_process
 
     cpu, info = platform.processor(), Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:

@@ -14,7 +14,7 @@ from lightly.transforms import DINOTransform, SimCLRTransform
 from torch.utils.data import default_collate
 
 from selfsup.api.config import load_config
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
 from selfsup.data.views import View, ViewDataset
 from selfsup.models.model import Model
 from stages.race import Result, Setup, in_turn, one_core, timed

@@ -15,7 +15,7 @@ import albumentations as A
 import cv2
 import numpy as np
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
 from selfsup.data.views import View, ViewDataset
 from selfsup.data.views.draws import dropped_bands
 from stages.race import Result, Setup, in_turn, one_core, timed

@@ -141,7 +141,7 @@ TASKS = Registry("task", _TASKS)
 
 DATASETS = Registry(
     "data set",
-    ["data.sources.recognise", "data.views", "data.detection.batches", "data.held_out", *_TASKS],
+    ["data.opening", "data.views", "data.batches.boxes", "data.batches.held_out", *_TASKS],
     roots.DATASETS,
 )
 TRANSFORMS = Registry("transform", ["data.views"], roots.TRANSFORMS)

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from selfsup.cli.main import main
-from selfsup.data.detection import masks
 from selfsup.data.detection.geometry import overlaps
 from selfsup.data.images import ArraySet
+from selfsup.data.targets import shapes as masks
 from selfsup.deploy.bench.process import Job, Measurement
 from selfsup.deploy.description import stored_description
 from selfsup.deploy.onnx.export import export_onnx

@@ -6,7 +6,7 @@ import torch
 from selfsup.api.embed import embed
 from selfsup.api.probe import probe
 from selfsup.cli.main import parse
-from selfsup.data.detection.results import category_ids_in
+from selfsup.data.targets.detections import category_ids_in
 from selfsup.deploy.loading import open_model
 from selfsup.errors import SelfsupError
 from selfsup.models.build import build_backbone

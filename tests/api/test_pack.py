@@ -9,11 +9,11 @@ from PIL import Image
 from selfsup.api.pack import pack
 from selfsup.cli.main import main
 from selfsup.data.images import ArraySet
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.data.store.cache import cached
 from selfsup.errors import SelfsupError
-from tests.data.pictures import class_folders, class_names, paths, picture, write_images
+from tests.data.pictures import class_folders, class_names, loaded, paths, picture, write_images
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_a_pack_keeps_splits_labels_names_and_pixels(folder, tmp_path, capsys):
     for old, new in ((before.train, after.train), (before.queries, after.queries)):
         order = np.random.default_rng(0).permutation(len(old))
         assert paths(new) == paths(old) and np.array_equal(new.labels, old.labels)
-        assert np.array_equal(new.block(order), old.load_many(order))
+        assert np.array_equal(new.block(order), loaded(old, order))
     assert cached(after.train, None, DataSettings()) is after.train
     message = pickle.dumps(after.train)
     assert len(message) < 5000 and np.array_equal(pickle.loads(message).load(7), picture(7))

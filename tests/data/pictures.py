@@ -51,3 +51,7 @@ def paths(images, root=None):
 
 def class_names(images):
     return [images.classes[label] for label in images.labels]
+
+
+def loaded(images, indices):
+    return [images.load(int(index)) for index in indices]

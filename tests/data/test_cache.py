@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from selfsup.data.images import ArraySet, FileSet
+from selfsup.data.opening import open_images
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.data.store import cache
 from selfsup.data.store.cache import cached
 from selfsup.data.store.shard import ShardWriter
-from tests.data.pictures import encoded, picture, write_images
+from tests.data.pictures import encoded, loaded, picture, write_images
 
 SETTINGS = DataSettings()
 
@@ -45,8 +45,8 @@ def test_cold_and_warm_are_identical_and_warm_reads_no_image(folder, reads):
     assert cold.shape == (20, 30, 45, 3) and sorted(reads) == list(range(20))
     warm = cached(open_images(folder), 30, SETTINGS)
     assert np.array_equal(everything(warm), cold) and len(reads) == 20
-    assert np.array_equal(warm.load_many([7, 2, 7]), cold[[7, 2, 7]])
-    assert isinstance(warm.load_many([7]), np.ndarray) and warm.encoded(0) is None
+    assert np.array_equal(loaded(warm, [7, 2, 7]), cold[[7, 2, 7]])
+    assert warm.block(np.array([7])) is not None and warm.encoded(0) is None
 
 
 @pytest.mark.parametrize("trouble", ["no folder", "disk limit", "full disk", "one thread"])
@@ -108,7 +108,7 @@ def test_an_image_that_the_estimate_missed_is_decoded_on_demand(folder, monkeypa
     monkeypatch.setenv("SELFSUP_CACHE_MB", "1")
     stored = cached(images, None, SETTINGS)
     assert entries()[0].stat().st_size < 2**20
-    for ours, index in zip(stored.load_many([4, 5, 6]), [4, 5, 6]):
+    for ours, index in zip(loaded(stored, [4, 5, 6]), [4, 5, 6]):
         assert np.array_equal(ours, images.load(index))
 
 
@@ -118,7 +118,7 @@ def test_an_unreadable_file_stays_unreadable_and_the_rest_in_place(folder):
     stored = cached(images, None, SETTINGS)
     assert np.array_equal(stored.block(np.array([2, 4])), [images.load(2), images.load(4)])
     with pytest.raises(UnreadableImage, match=r"03\.jpg"):
-        stored.load_many([2, 3])
+        loaded(stored, [2, 3])
 
 
 def test_a_damaged_entry_is_made_again(folder, entries):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from selfsup.api.pack import pack
+from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.data.store.cache import cached
 from selfsup.data.store.packs import _held
 from selfsup.data.store.shard import MAGIC, Shard
 from selfsup.errors import SelfsupError
-from tests.data.pictures import class_folders, picture, write_images
+from tests.data.pictures import class_folders, loaded, picture, write_images
 
 
 @pytest.fixture
@@ -38,12 +38,12 @@ def cut(path):
 def test_a_damaged_cache_gives_the_right_pixels_and_is_refilled(
     folder, damage, read_before, capsys
 ):
-    expected = np.stack(open_images(folder).load_many(range(12)))
+    expected = np.stack(loaded(open_images(folder), range(12)))
     images = cached(open_images(folder), None, DataSettings())
     if read_before:
-        images.load_many(range(12))
+        loaded(images, range(12))
     damage(images.shard.path)
-    assert np.array_equal(images.load_many(range(12)), expected)
+    assert np.array_equal(loaded(images, range(12)), expected)
     assert "decoded instead" in capsys.readouterr().out
     assert np.array_equal(
         cached(open_images(folder), None, DataSettings()).block(np.arange(12)), expected

@@ -5,10 +5,11 @@ from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 from torchvision.datasets import ImageFolder
 
+from selfsup.data.batches.training import load_training_images
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
-from selfsup.data.training import load_training_images
+from selfsup.data.targets.labels import Labels
 from selfsup.errors import SelfsupError
 from selfsup.registry import DATASETS
 from tests.data.pictures import class_folders, class_names, encoded, picture, write_images
@@ -27,7 +28,7 @@ class Items(Dataset):
 
 class Generated(ImageSet):
     def __init__(self, count=20):
-        self.labels, self.classes = [n % 2 for n in range(count)], ["even", "odd"]
+        self.targets = Labels(np.arange(count) % 2, ("even", "odd"))
 
     def __len__(self):
         return len(self.labels)

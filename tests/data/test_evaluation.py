@@ -7,10 +7,10 @@ from PIL import Image
 from sklearn.metrics import top_k_accuracy_score
 from torchvision import transforms
 
-from selfsup.data.evaluation import EvaluationSet, center_view
+from selfsup.data.batches.evaluation import EvaluationSet, center_view
 from selfsup.data.images import ArraySet
+from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 from tests.data.pictures import class_folders, picture, write_images

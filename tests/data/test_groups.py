@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from selfsup.api.check import check
 from selfsup.data.images import ArraySet
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits
 from tests.data.pictures import class_folders, paths, write_images
 
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from selfsup.api.check import check
+from selfsup.data.opening import open_dataset, open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources.recognise import read_source
-from selfsup.data.splits import open_images, open_splits
 from selfsup.errors import SelfsupError
 from tests.data.pictures import encoded, paths, picture
 
@@ -47,7 +46,7 @@ def labels_of(images):
 
 
 def counts(root, **keys):
-    layout = read_source(root, DataSettings(**keys))
+    layout = open_dataset(root, DataSettings(**keys))
     return {name: dict(Counter(labels_of(images))) for name, images in layout.splits.items()}
 
 
@@ -254,7 +253,7 @@ def test_a_well_known_layout_reads_rightly_or_names_the_key(tmp_path, name):
     elif stated:
         columns = stated[0]
         try:
-            said = " ".join(read_source(root, DataSettings()).notes)
+            said = " ".join(open_dataset(root, DataSettings()).notes)
         except SelfsupError as error:
             said = str(error)
         assert "data.columns=dict(" in said
@@ -344,7 +343,7 @@ def test_nothing_is_dropped_or_relabelled_without_a_note(tmp_path_factory, files
         rows = [[path, files[path], "7"][: header.count(",") + 1] for path in pictures[::step]]
         build(root, "", {name: "\n".join([header, *map(",".join, rows)])})
     try:
-        report, layout = check(root), read_source(root, DataSettings())
+        report, layout = check(root), open_dataset(root, DataSettings())
     except SelfsupError as error:
         assert str(root) in str(error)
         return

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfsup.data import tag_sets
-from selfsup.data.layout import Layout
-from selfsup.data.lists.read import read_list
+from selfsup.data.dataset import Dataset
+from selfsup.data.opening import open_splits
+from selfsup.data.readers.lists.read import read_list
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits
+from selfsup.data.targets import labels as tag_sets
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_names, paths, write_images
 
@@ -358,9 +358,9 @@ def test_a_split_may_happen_to_have_one_label_an_image(layout):
         "train": layout("file,labels\nimg/a.jpg,x;y\n").splits["all"],
         "val": layout("file,labels\nimg/b.jpg,y\nimg/c.jpg,x\n").splits["all"],
     }
-    assert Layout("lists", splits).splits["val"].labels.tolist() == [[0, 1], [1, 0]]
+    assert Dataset("lists", splits).splits["val"].labels.tolist() == [[0, 1], [1, 0]]
     with pytest.raises(SelfsupError, match="same way"):
-        Layout("lists", splits | {"val": layout("img/b.jpg z").splits["all"]})
+        Dataset("lists", splits | {"val": layout("img/b.jpg z").splits["all"]})
 
 
 def test_the_size_limit_is_checked_first(layout):
@@ -422,6 +422,6 @@ def test_any_text_is_read_or_explained(layout, texts):
 
 
 def test_reading_a_list_loads_no_torch():
-    code = "import sys, selfsup.data.lists.read, selfsup.data.pixels.resize\n"
+    code = "import sys, selfsup.data.readers.lists.read, selfsup.data.pixels.resize\n"
     code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,9 +8,10 @@ import pytest
 from sklearn.datasets import load_digits
 from torchvision import datasets
 
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.errors import SelfsupError
+from tests.data.pictures import loaded
 
 RNG = np.random.default_rng(0)
 CLASSES = [f"class{9 - n}" for n in range(10)]
@@ -32,7 +33,7 @@ def noise(*shape):
 
 def assert_same(ours, theirs):
     assert len(ours) == len(theirs)
-    for index, pixels in enumerate(ours.load_many(range(len(ours)))):
+    for index, pixels in enumerate(loaded(ours, range(len(ours)))):
         image, label = theirs[index]
         assert np.array_equal(pixels, image.convert("RGB"))
         assert ours.labels is None or ours.labels[index] == label
@@ -141,13 +142,16 @@ def test_debians_fashion_mnist():
     splits = open_splits(DataSettings(source="fashion-mnist"))
     assert np.bincount(splits.bank.labels).tolist() == [6000] * 10
     assert np.bincount(splits.queries.labels).tolist() == [1000] * 10
-    assert splits.train.load_many([0, 5]).shape == (2, 28, 28, 3)
+    assert np.shape(loaded(splits.train, [0, 5])) == (2, 28, 28, 3)
 
 
 def test_digits():
     images, digits = open_images("digits"), load_digits()
     assert np.array_equal(images.labels, digits.target)
-    assert np.abs(images.load_many(range(1797))[..., 1] / 255 - digits.images / 16).max() < 0.002
+    assert (
+        np.abs(np.stack(loaded(images, range(1797)))[..., 1] / 255 - digits.images / 16).max()
+        < 0.002
+    )
 
 
 def test_a_missing_set_says_how_to_get_it(tmp_path):

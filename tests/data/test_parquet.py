@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from selfsup.api.check import check
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.data.store.cache_folder import cache_folder
 from selfsup.errors import SelfsupError
-from tests.data.pictures import class_names, encoded, paths, picture, write_images
+from tests.data.pictures import class_names, encoded, loaded, paths, picture, write_images
 
 NAMES = ["tench, Tinca", "hot dog", "hot", "dog"]
 
@@ -41,7 +41,7 @@ def test_a_hugging_face_set_reads_in_any_order(tmp_path, monkeypatch, cache_mb):
     splits = open_splits(DataSettings(source=tmp_path / "set"))
     order = np.random.default_rng(0).permutation(12).tolist()
     in_a_worker = pickle.loads(pickle.dumps(splits.train))
-    assert np.array_equal(in_a_worker.load_many(order), [picture(n) for n in order])
+    assert np.array_equal(loaded(in_a_worker, order), [picture(n) for n in order])
     assert class_names(splits.bank) == NAMES * 3 and class_names(splits.queries) == NAMES[1:3]
     assert paths(splits.queries, data)[1] == "validation-00000-of-00001.parquet/1-14.png"
     assert any("whole row group" in note for note in splits.notes) == (cache_mb == "0")

@@ -12,12 +12,12 @@ import pytest
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
+from selfsup.data.batches.training import load_training_images
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.data.store import remote
-from selfsup.data.training import load_training_images
 from selfsup.errors import SelfsupError
-from tests.data.pictures import class_names, encoded, picture, write_tar
+from tests.data.pictures import class_names, encoded, loaded, picture, write_tar
 from tests.data.test_parquet import NAMES, write_parquet
 from tests.data.test_tars import samples
 
@@ -97,7 +97,7 @@ PICTURES = [picture(n) for n in range(8)]
 def test_a_set_reads_as_it_does_from_disk(server, monkeypatch, folder, labels, cache_mb):
     monkeypatch.setenv("SELFSUP_CACHE_MB", cache_mb)
     splits = open_splits(DataSettings(source=f"s3://sets/{folder}"))
-    assert np.array_equal(splits.train.load_many(range(7, -1, -1)), PICTURES[::-1])
+    assert np.array_equal(loaded(splits.train, range(7, -1, -1)), PICTURES[::-1])
     assert class_names(splits.bank)[:2] == labels and splits.query_split == "val"
     assert splits.train.path(0).startswith(f"s3://sets/{folder}")
 
@@ -108,18 +108,18 @@ def test_a_set_reads_as_it_does_from_disk(server, monkeypatch, folder, labels, c
 def test_faults_that_pass_are_outlasted_and_the_cache_outlasts_the_server(server, name):
     server.faults = ["503 Slow Down", None, "500 Oops", None, None, "cut", None, None, "cut"] * 3
     images = open_images(f"s3://sets/{name}")
-    assert np.array_equal(images.load_many(range(8)), PICTURES)
+    assert np.array_equal(loaded(images, range(8)), PICTURES)
     server.faults, server.downloads = [], 0
     again = open_images(f"s3://sets/{name}")
     assert not server.downloads
     server.down = True
-    assert np.array_equal(again.load_many(range(8)), PICTURES)
+    assert np.array_equal(loaded(again, range(8)), PICTURES)
 
 
 def test_plain_http(server):
     server.faults = ["503 Slow Down"] * 3
     images = open_images(f"{server.url}/sets/tars/train-{{0,1}}.tar")
-    assert np.array_equal(images.load_many(range(8)), PICTURES)
+    assert np.array_equal(loaded(images, range(8)), PICTURES)
     with pytest.raises(SelfsupError, match="does not exist"):
         open_images(f"{server.url}/sets/tars/other.tar")
 

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
+from selfsup.data import opening as recognise
 from selfsup.data.images import ArraySet
+from selfsup.data.opening import open_images, open_splits, resolve_settings
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources import recognise
-from selfsup.data.splits import open_images, open_splits, resolve_settings
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_folders, class_names, paths, write_images
 

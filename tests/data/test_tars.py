@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfsup.api.check import check
+from selfsup.data.batches.training import load_training_images
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.data.store import tars
 from selfsup.data.store.cache import cached
-from selfsup.data.training import load_training_images
 from selfsup.errors import SelfsupError
-from tests.data.pictures import class_names, encoded, paths, picture, write_tar
+from tests.data.pictures import class_names, encoded, loaded, paths, picture, write_tar
 
 
 def samples(numbers, labelled=True):
@@ -38,7 +38,7 @@ def shards(tmp_path):
 def test_images_come_in_any_order_with_their_labels(shards, pattern):
     images = open_images(f"{shards}/in-train-{pattern}.tar")
     order = np.random.default_rng(0).permutation(12).tolist()
-    assert np.array_equal(images.load_many(order), [picture(n) for n in order])
+    assert np.array_equal(loaded(images, order), [picture(n) for n in order])
     assert class_names(images) == ["0", "5", "10"] * 4 and images.classes == ("0", "5", "10")
     assert paths(images, shards)[5] == "in-train-01.tar/005.png"
 
@@ -86,7 +86,7 @@ def test_long_names_companions_litter_and_json_labels(tmp_path):
         "./b.cls": b"dog",
     }
     images = open_images(write_tar(tmp_path / "a.tar", members))
-    assert np.array_equal(images.load_many([0, 1]), [picture(0), picture(2)])
+    assert np.array_equal(loaded(images, [0, 1]), [picture(0), picture(2)])
     assert class_names(images) == ["cat", "dog"]
 
 

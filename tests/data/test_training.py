@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from selfsup.data.batches.training import load_training_images
+from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.data.store.cache import cached
-from selfsup.data.training import load_training_images
 from selfsup.errors import SelfsupError
 from tests.data.pictures import picture, write_images
 

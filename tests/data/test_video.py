@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from selfsup.api.check import check
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.errors import SelfsupError
-from tests.data.pictures import paths, picture, write_images
+from tests.data.pictures import loaded, paths, picture, write_images
 
 
 def write_video(path, frames=50, codec="libx264", rotation=0):
@@ -45,7 +45,7 @@ def test_frames_in_any_order_are_those_of_playing_the_video(tmp_path, ending, co
     images = open_images(path, DataSettings(frame_interval=0.2))
     assert paths(images, tmp_path)[:2] == [f"a.{ending}#t=0.000", f"a.{ending}#t=0.200"]
     for order in (range(10), np.random.default_rng(0).permutation(10)):
-        assert np.array_equal(images.load_many(order), [played[5 * n] for n in order])
+        assert np.array_equal(loaded(images, order), [played[5 * n] for n in order])
 
 
 def test_a_phone_video_is_turned_upright(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from selfsup import Model, SelfsupError
-from selfsup.data.batches import BatchSet
+from selfsup.data.batches.base import BatchSet
 from selfsup.data.settings import DataSettings
 from selfsup.engine.validation.isolation import borrowed
 from selfsup.evaluation.build import build_evaluators

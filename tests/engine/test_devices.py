@@ -7,7 +7,7 @@ import torch
 from mmengine.logging import MMLogger
 
 from selfsup import SelfsupError
-from selfsup.data import loading
+from selfsup.data.batches import loading
 from selfsup.ops.device import pick_device, training_device
 from tests.tiny import train_tiny
 
@@ -54,7 +54,7 @@ def test_the_closing_report_stays_on_the_device_of_the_run(splits, tmp_path):
     ("device", "images", "workers"), [("cpu", 99, 2), ("cuda", 99, 15), ("cuda", 8, 0)]
 )
 def test_a_gpu_is_fed_by_the_spare_cores(device, images, workers, monkeypatch):
-    monkeypatch.setattr("selfsup.data.workers.cores_per_process", lambda: 16)
+    monkeypatch.setattr("selfsup.data.batches.workers.cores_per_process", lambda: 16)
     with mock.patch.object(loading, "load") as load:
         loading.iterate(range(images), 8, torch.device(device))
     assert load.call_args.args[2] == workers

@@ -16,7 +16,7 @@ import torch
 
 import selfsup
 from selfsup import SelfsupError, console
-from selfsup.data import fetching
+from selfsup.data.batches import fetching
 from selfsup.ops import ranks
 from selfsup.storage.metrics import read_metrics
 from selfsup.storage.run_folder import resolve_checkpoint

@@ -9,8 +9,8 @@ import torch
 import selfsup
 from selfsup import SelfsupError, ValidateHook
 from selfsup.api.pack import pack
+from selfsup.data.opening import supervised_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import supervised_splits
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.report.content import RunContent
 from selfsup.storage.run_folder import load_last, read_summary

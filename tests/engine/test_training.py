@@ -9,8 +9,8 @@ from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper
 
 from selfsup import SelfsupError
-from selfsup.data.batches import BatchSet
-from selfsup.data.loading import TrainLoader
+from selfsup.data.batches.base import BatchSet
+from selfsup.data.batches.loading import TrainLoader
 from selfsup.engine.logs import Hub
 from selfsup.engine.optimization import build_optimizer, rate_factor
 from selfsup.engine.schedules import advance, build_schedules

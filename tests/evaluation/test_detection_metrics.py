@@ -9,7 +9,7 @@ from scipy import stats
 
 from selfsup.api.evaluate import score
 from selfsup.cli.main import main
-from selfsup.data.detection.results import read_results
+from selfsup.data.targets.detections import read_results
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.significance import difference_margin, verdict
 from selfsup.registry import EVALUATORS

@@ -5,7 +5,7 @@ import torch
 from mmengine.optim import OptimWrapper
 
 from selfsup.api.config import load_config
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
 from selfsup.engine.assembly import assemble
 from selfsup.engine.optimization import build_optimizer
 from selfsup.engine.schedules import build_schedules

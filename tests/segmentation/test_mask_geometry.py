@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score, jaccard_score
 from torch.nn import functional as F
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.masks import SegmentationDataset
 from selfsup.data.segmentation import geometry
-from selfsup.data.segmentation.crops import SegmentationDataset
 from selfsup.data.settings import DataSettings
 from selfsup.evaluation.overlap import MeanIoU, Overlaps, count_pixels
 from selfsup.ops.distributed import rank

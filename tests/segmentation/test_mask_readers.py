@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from selfsup.api.check import check
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.segmentation import SegmentationSplits, is_mask_set
-from selfsup.data.segmentation.legend import voc_colours
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
+from selfsup.data.targets.legend import voc_colours
 from selfsup.errors import SelfsupError
 from tests.mask_sets import CLASSES, mask_set, save, scene
 from tests.tiny import write_classes

@@ -21,8 +21,8 @@ from selfsup.api.train import StrPath, train
 from selfsup.backbones.base import Backbone
 from selfsup.console import logger
 from selfsup.data.formats import with_format
+from selfsup.data.opening import open_splits, resolve_settings
 from selfsup.data.settings import DataSettings, absolute
-from selfsup.data.splits import open_splits, resolve_settings
 from selfsup.errors import SelfsupError
 from selfsup.evaluation import names
 from selfsup.evaluation.class_ranking import ClassRanking

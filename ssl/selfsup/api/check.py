@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources.recognise import read_source
 from selfsup.data.summary import summarise
 
 
@@ -27,6 +27,6 @@ def check(
         from selfsup.api.encoder import open_encoder
         from selfsup.tasks.classification.suspects import suspect_labels
 
-        splits = read_source(data.source, data).splits
+        splits = open_dataset(data.source, data).splits
         report["suspect_labels"] = suspect_labels(open_encoder(weights, data, device), splits, data)
     return report

@@ -13,9 +13,9 @@ from torch.utils.data import Dataset
 
 from selfsup.api.data_options import data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
+from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 from selfsup.storage.features import FORMAT_VERSION

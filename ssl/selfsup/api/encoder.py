@@ -10,8 +10,8 @@ from torch import nn
 
 from selfsup.backbones.base import Backbone
 from selfsup.data.formats import fitted, with_format
+from selfsup.data.opening import open_images, resolve_settings
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, resolve_settings
 from selfsup.errors import SelfsupError
 from selfsup.models.build import with_channels
 from selfsup.models.fuse import for_inference

@@ -8,7 +8,7 @@ from typing import Any
 
 from selfsup.api.data_options import data_keys
 from selfsup.api.outputs import check_json_output
-from selfsup.data.detection.results import read_results
+from selfsup.data.targets.detections import read_results
 from selfsup.deploy.loading import open_for
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.tasks.detection.scores import metrics_for, score_detections

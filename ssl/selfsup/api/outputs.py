@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from selfsup.data.files import peek
+from selfsup.data.readers.files import peek
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import check_writable
 

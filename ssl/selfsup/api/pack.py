@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.console import logger
+from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings, absolute
-from selfsup.data.sources.recognise import read_source
 from selfsup.data.store.packs import write_pack
 from selfsup.errors import SelfsupError
 
@@ -36,7 +36,7 @@ def pack(
     if not shard_mb > 0:
         raise SelfsupError(f"--shard-mb must be above 0, not {shard_mb}.")
     limits, out = DataSettings.from_config(settings), Path(out).expanduser()
-    layout = read_source(absolute(path), limits)
+    layout = open_dataset(absolute(path), limits)
     for note in layout.notes:
         logger.info(note)
     splits = write_pack(layout, out, size or None, jpeg, shard_mb, limits)["splits"]

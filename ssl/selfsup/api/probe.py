@@ -12,9 +12,10 @@ import torch
 from selfsup.api.data_options import data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.console import forget_warnings, logger
+from selfsup.data.opening import open_splits
 from selfsup.data.segmentation import has_masks
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import Splits, open_splits
+from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.collapse import collapse_warning

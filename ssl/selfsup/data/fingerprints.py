@@ -6,13 +6,38 @@ large images costs little to record.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 _SAMPLE_BYTES = 16384
 _WHOLE, _CONTENT, _PLACE = slice(0, 4), slice(1, 4), slice(0, 2)
+
+
+class Fingerprint(NamedTuple):
+    """Digests of which files some images come from, and of the state those files are in."""
+
+    which: str
+    state: str
+
+
+def digest(parts: Iterable[object]) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(f"{part}\0".encode("utf-8", "surrogateescape"))
+    return hasher.hexdigest()[:32]
+
+
+def file_state(path: str | os.PathLike[str]) -> str:
+    """Changes when the file does. The change time catches copies that keep the old date."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return "missing"
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def _fingerprint(path: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from selfsup.data.tag_sets import present
+from selfsup.data.targets.labels import present
 from selfsup.errors import SelfsupError
 
 

@@ -6,10 +6,10 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from selfsup.data.fingerprints import Fingerprint, digest, file_state
 from selfsup.data.names import NameTable
 from selfsup.data.pixels.decode import (
     MAX_PIXELS,
@@ -24,55 +24,39 @@ from selfsup.data.pixels.decode import (
 )
 from selfsup.data.pixels.levels import to_levels, to_picture
 from selfsup.data.pixels.raster import Bands
+from selfsup.data.targets.labels import Labels
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
 
 Indices = Sequence[int] | np.ndarray
 
 
-class Fingerprint(NamedTuple):
-    """Digests of which files some images come from, and of the state those files are in."""
-
-    which: str
-    state: str
-
-
-def digest(parts: Iterable[object]) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(f"{part}\0".encode("utf-8", "surrogateescape"))
-    return hasher.hexdigest()[:32]
-
-
-def file_state(path: str | os.PathLike[str]) -> str:
-    """Changes when the file does. The change time catches copies that keep the old date."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return "missing"
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
 class ImageSet:
     """Images with optional labels. A subclass gives `__len__`, and `load` or `encoded`.
 
     Attributes:
-        classes: The name of each label.
-        labels: (N,) int64 indices into `classes`; or (N, C) int8 for several labels an image,
-            with 1 present, 0 absent and -1 ignored; or None.
+        targets: What is known about each image.
         groups: (N,) integers, equal for images that belong together (one patient, site or
             video) and so stay on one side of a hold-out; or None.
         pixels: The format of what `load` gives.
     """
 
-    classes: tuple[str, ...] = ()
-    labels: np.ndarray | None = None
+    targets: Labels | None = None
     groups: np.ndarray | None = None
     max_pixels: int = MAX_PIXELS
     pixels: PixelFormat = RGB
 
     def __len__(self) -> int:
         raise NotImplementedError
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return () if self.targets is None else self.targets.classes
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The values of `Labels`, or None for other targets."""
+        return self.targets.values if isinstance(self.targets, Labels) else None
 
     def path(self, index: int) -> str:
         """What messages and outputs call this image."""
@@ -125,14 +109,6 @@ class ImageSet:
         """These images as one (N, H, W, channels) array, if one copy from memory gives that."""
         return None
 
-    def load_many(
-        self, indices: Indices, min_side: int | None = None
-    ) -> Sequence[np.ndarray] | np.ndarray:
-        """`block` where there is one, else a list."""
-        chosen = np.asarray(indices, dtype=np.int64)
-        block = self.block(chosen)
-        return [self.load(i, min_side) for i in chosen.tolist()] if block is None else block
-
     def size(self, index: int) -> tuple[int, int]:
         """(width, height), without decoding where possible."""
         data = self.encoded(index)
@@ -151,7 +127,7 @@ class ImageSet:
     def relabelled(self, labels: np.ndarray | None, classes: Sequence[str] = ()) -> ImageSet:
         """The same images under other labels, or none."""
         view = Subset(self, np.arange(len(self)))
-        view.labels, view.classes = labels, tuple(classes)
+        view.targets = Labels.of(labels, classes)
         return view
 
     def grouped(self, groups: np.ndarray | None) -> ImageSet:
@@ -183,7 +159,7 @@ class Wrapper(ImageSet):
 
     def __init__(self, images: ImageSet) -> None:
         self._images, self.pixels = images, images.pixels
-        self.labels, self.classes = images.labels, images.classes
+        self.targets = images.targets
         self.groups, self.max_pixels = images.groups, images.max_pixels
 
     def __len__(self) -> int:
@@ -222,13 +198,8 @@ class Subset(ImageSet):
     _indices: np.ndarray
 
     def __init__(self, whole: ImageSet, indices: np.ndarray) -> None:
-        self.classes, self.max_pixels, self.pixels = whole.classes, whole.max_pixels, whole.pixels
-        labels: Any = whole.labels
-        if labels is not None:  # a sparse table of tags has `take` too
-            labels = (labels if hasattr(labels, "take") else np.asarray(labels)).take(
-                indices, axis=0
-            )
-        self.labels = labels
+        self.max_pixels, self.pixels = whole.max_pixels, whole.pixels
+        self.targets = None if whole.targets is None else whole.targets.subset(indices)
         self.groups = None if whole.groups is None else np.asarray(whole.groups)[indices]
         self._whole = whole._whole if isinstance(whole, Subset) else whole
         self._indices = whole._indices[indices] if isinstance(whole, Subset) else indices
@@ -353,7 +324,7 @@ class FileSet(ImageSet):
         self._shown = os.path.join(root, "") if os.fspath(root) not in ("", ".") else ""
         # Reading must go on working if the program changes its folder.
         self._root = os.path.join(os.path.realpath(root), "")
-        self.labels, self.classes, self.max_pixels = labels, tuple(classes), max_pixels
+        self.targets, self.max_pixels = Labels.of(labels, classes), max_pixels
 
     def __len__(self) -> int:
         return len(self._names)
@@ -397,7 +368,7 @@ class ArraySet(ImageSet):
                 f"{pixels.dtype} of shape {pixels.shape}."
             )
         self._pixels, self._name = pixels, name
-        self.labels, self.classes = labels, tuple(classes)
+        self.targets = Labels.of(labels, classes)
 
     def __len__(self) -> int:
         return len(self._pixels)

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from selfsup.data import files, names
+from selfsup.data import names
+from selfsup.data.readers import files
 
 UNNAMED = "an image that no split, list or annotation names"
 STRAY_TABLE = "a table or text that is no part of this layout"

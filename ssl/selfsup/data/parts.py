@@ -8,7 +8,8 @@ import hashlib
 
 import numpy as np
 
-from selfsup.data.images import Fingerprint, ImageSet, digest
+from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.images import ImageSet
 from selfsup.data.pixels.decode import UnreadableImage, opened, read_bands
 from selfsup.data.pixels.levels import to_picture
 from selfsup.data.pixels.raster import WHOLE, Bands, Box
@@ -77,7 +78,7 @@ class PartSet(ImageSet):
         counts = shapes[:, 0] * self._grids.prod(axis=1)
         self._starts = np.cumsum([0, *counts])
         repeated = files.subset(np.repeat(np.arange(len(files)), counts))
-        self.labels, self.classes = repeated.labels, files.classes
+        self.targets = repeated.targets
         own = np.repeat(np.arange(len(files)), counts) if files.groups is None else repeated.groups
         self.groups, self.max_pixels = own, files.max_pixels
         self._last: tuple[tuple[int, int], Bands] | None = None

@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from selfsup.console import warn_once
-from selfsup.data import holdout, segmentation
-from selfsup.data.detection.splits import DetectionSplits
-from selfsup.data.images import Chain, FileSet, ImageSet
-from selfsup.data.layout import HELD_OUT, UNSPLIT, Layout, class_counts
-from selfsup.data.names import is_image_name
-from selfsup.data.parts import in_parts
+from selfsup.data import holdout
+from selfsup.data.dataset import HELD_OUT, UNSPLIT, Dataset, class_counts
+from selfsup.data.images import Chain, ImageSet
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources.folders import all_images
-from selfsup.data.sources.recognise import DETECTION, annotated_with, detection_images, read_source
-from selfsup.data.sources.tables import UnclearTable
 from selfsup.errors import SelfsupError
 
 _UNLABELLED_QUERIES = 10_000
-_LARGEST_DEFAULT_SIZE = 224
-_SMALL_IMAGE = 64
 
 
 @dataclass(frozen=True)
@@ -46,43 +35,7 @@ class Splits:
     notes: list[str]
 
 
-def open_splits(settings: DataSettings) -> Splits:
-    layout = read_source(settings.source, settings)
-    if settings.val_source is None:
-        return split_layout(layout, settings)
-    scored = split_layout(read_source(settings.val_source, settings), settings)
-    notes = [*layout.notes, *scored.notes]
-    pool = _pool(layout)
-    if scored.query_split == "train":
-        notes.append("--val-data has no labels, so only label-free scores are computed.")
-        return Splits(_without(pool, scored.queries, notes), None, scored.queries, "val", notes)
-    return dataclasses.replace(scored, train=_without(pool, scored.queries, notes), notes=notes)
-
-
-def supervised_splits(settings: DataSettings) -> Splits:
-    """The parts for a model that learns from labels, which it finds in `bank`.
-
-    Where the first source has most classes of the second, it is trained on and the second only
-    scored.
-    """
-    if settings.val_source is None or settings.val_source == settings.source:
-        return open_splits(dataclasses.replace(settings, val_source=None))
-    layout, other = (read_source(s, settings) for s in (settings.source, settings.val_source))
-    own = layout.splits.get("train") or layout.splits.get(UNSPLIT)
-    labelled = {name: part for name, part in other.splits.items() if part.labels is not None}
-    name = next((name for name in (*HELD_OUT, "train", UNSPLIT) if name in labelled), "")
-    classes = set(labelled[name].classes if name else ())
-    if own is None or 2 * len(classes & set(own.classes)) <= len(classes):
-        splits = open_splits(settings)
-        note = "--data lacks the classes of --val-data, so only --val-data is trained on."
-        return dataclasses.replace(splits, notes=[*splits.notes, note])
-    queries = labelled[name]
-    notes = [*layout.notes, *other.notes, "--data is trained on, and --val-data is only scored."]
-    parts = {"train": _without(own, queries, notes), name if name in HELD_OUT else "val": queries}
-    return split_layout(Layout(layout.kind, parts, notes), settings)
-
-
-def split_layout(layout: Layout, settings: DataSettings) -> Splits:
+def split_layout(layout: Dataset, settings: DataSettings) -> Splits:
     """Choose the parts of one source."""
     notes = list(layout.notes)
     pool, own = _pool(layout), layout.splits.get("train") or layout.splits.get(UNSPLIT)
@@ -109,7 +62,7 @@ def split_layout(layout: Layout, settings: DataSettings) -> Splits:
     return Splits(pool, None, sample, "train", notes)
 
 
-def _pool(layout: Layout) -> ImageSet:
+def _pool(layout: Dataset) -> ImageSet:
     """Everything in a source that may be trained on."""
     parts = [images for name, images in layout.splits.items() if name not in HELD_OUT]
     if not parts and len(layout.splits) == 1:
@@ -184,56 +137,3 @@ def _without(pool: ImageSet, queries: ImageSet, notes: list[str]) -> ImageSet:
         raise SelfsupError("Every image of --data is held out by --val-data. Leave --val-data out.")
     notes.append(f"{int((~keep).sum()):,} images of --data are held out by --val-data.")
     return pool.subset(np.flatnonzero(keep))
-
-
-def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
-    """Every image of a source, whatever its splits. The labels are kept if all have them."""
-    settings = settings or DataSettings()
-    if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
-        if not source:
-            raise SelfsupError("The list of images is empty.")
-        if all(is_image_name(os.fspath(path)) for path in source):
-            return in_parts(FileSet(source, max_pixels=settings.max_pixels), settings.tile, [])
-        return Chain([open_images(path, settings) for path in source])
-    parts, kind = None, annotated_with(source, settings)
-    if kind == DETECTION:
-        parts = detection_images(DetectionSplits(source, settings))
-    elif kind and (masked := segmentation.mask_set_images(source, settings, hold_out=False)):
-        parts = masked[0]
-    if parts is not None:
-        paths = dict.fromkeys(part.path(i) for part in parts.values() for i in range(len(part)))
-        return in_parts(FileSet(paths, max_pixels=settings.max_pixels), settings.tile, [])
-    try:
-        layout = read_source(source, settings)
-    except UnclearTable as error:
-        if settings.columns:
-            raise
-        warn_once(f"The images are read without labels. {error}")
-        return in_parts(all_images(os.path.expanduser(source), settings), settings.tile, [])
-    if layout.partial:
-        everything = in_parts(all_images(os.path.expanduser(source), settings), settings.tile, [])
-        if len(everything) > sum(map(len, layout.splits.values())):
-            return everything
-    sets = list(layout.splits.values())
-    images = sets[0] if len(sets) == 1 else Chain(sets)
-    labels = [part.labels for part in sets if part.labels is not None]
-    if len(labels) == len(sets) > 1:
-        return images.relabelled(np.concatenate(labels), sets[0].classes)
-    return images
-
-
-def resolve_settings(settings: DataSettings) -> DataSettings:
-    """`settings` with `image_size` and `crop_ratio` filled in from the images."""
-    size, ratio = settings.image_size, settings.crop_ratio
-    if size is None:
-        layout = read_source(settings.source, settings)
-        size = min(next(iter(layout.splits.values())).typical_side(), _LARGEST_DEFAULT_SIZE)
-        if size > _SMALL_IMAGE:
-            size -= size % 16  # whole patches for a ViT
-    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
-        raise SelfsupError(f"The image size must be a positive whole number, but is {size!r}.")
-    if ratio is None:
-        ratio = 1.0 if size <= _SMALL_IMAGE else 0.875
-    if not isinstance(ratio, int | float) or not 0 < ratio <= 1:
-        raise SelfsupError(f"data.crop_ratio must be above 0 and at most 1, but is {ratio!r}.")
-    return dataclasses.replace(settings, image_size=size, crop_ratio=ratio)

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 
 from selfsup.data import audit, segmentation
+from selfsup.data.dataset import HELD_OUT, UNSPLIT, class_counts
 from selfsup.data.detection.splits import DetectionSplits
 from selfsup.data.detection.summary import describe_splits
-from selfsup.data.files import listing_once
 from selfsup.data.formats import find_format
 from selfsup.data.images import ImageSet
 from selfsup.data.inventory import STRAY_TABLE, UNNAMED, Inventory
-from selfsup.data.layout import HELD_OUT, UNSPLIT, class_counts
-from selfsup.data.segmentation.pairing import find_pairs
-from selfsup.data.settings import DataSettings
-from selfsup.data.sources.recognise import (
+from selfsup.data.opening import (
     DETECTION,
     SEGMENTATION,
     annotated_with,
     detection_images,
-    read_source,
+    open_dataset,
 )
+from selfsup.data.readers.files import listing_once
+from selfsup.data.readers.masks.pairing import find_pairs
+from selfsup.data.settings import DataSettings
 from selfsup.data.splits import split_layout
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import PixelFormat
@@ -115,7 +115,7 @@ def _of_masks(source: Any, settings: DataSettings, inventory: Inventory) -> Desc
 
 
 def _of_labels(source: Any, settings: DataSettings, inventory: Inventory) -> Described:
-    layout = read_source(source, settings)
+    layout = open_dataset(source, settings)
     problems, notes = list(layout.faults), layout.notes
     try:
         notes = split_layout(layout, settings).notes

@@ -11,10 +11,10 @@ import torch
 
 from selfsup.backbones.base import Backbone
 from selfsup.console import logger
-from selfsup.data.batches import BatchSet
+from selfsup.data.batches.base import BatchSet
+from selfsup.data.batches.loading import TrainLoader
 from selfsup.data.fingerprints import fingerprints, has_others
 from selfsup.data.formats import continuing
-from selfsup.data.loading import TrainLoader
 from selfsup.data.settings import DataSettings
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.engine import adapting
@@ -88,7 +88,9 @@ def assemble(
             description = {**config["model"], **_restorable(checkpoint["model"], config["model"])}
         dataset = DATASETS.build(config["train_dataloader"]["dataset"], {"data": data})
         if not isinstance(dataset, BatchSet):
-            raise SelfsupError("train_dataloader.dataset must be a selfsup.data.batches.BatchSet.")
+            raise SelfsupError(
+                "train_dataloader.dataset must name a BatchSet, such as ViewDataset."
+            )
         loader = build_loader(config, dataset, data, device)
         wanted = argument_names(MODELS.lookup(description["type"])) or ()
         offered = {"dataset_size": len(dataset), **dataset.model_arguments()}

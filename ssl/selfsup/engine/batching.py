@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from selfsup.console import logger
-from selfsup.data.batches import BatchSet
-from selfsup.data.loading import TrainLoader
+from selfsup.data.batches.base import BatchSet
+from selfsup.data.batches.loading import TrainLoader
+from selfsup.data.batches.workers import default_workers
 from selfsup.data.settings import DataSettings
-from selfsup.data.workers import default_workers
 from selfsup.ops.distributed import rank, world_size
 
 # With batch_size=None on a CPU: 32 images at 224 px, about 3 GB for two views in a ResNet-18.

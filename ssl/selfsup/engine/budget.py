@@ -14,7 +14,7 @@ import torch
 from mmengine.hooks import Hook
 
 from selfsup.console import duration, logger
-from selfsup.data.loading import Request
+from selfsup.data.batches.loading import Request
 from selfsup.ops import ranks
 from selfsup.ops.shards import local
 

@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 
 from selfsup import __version__
+from selfsup.data.batches.workers import cores_per_process
 from selfsup.data.store.cache_folder import cache_root
-from selfsup.data.workers import cores_per_process
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.ops.device import training_device

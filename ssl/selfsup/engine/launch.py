@@ -20,7 +20,7 @@ from torch.distributed import DistError
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from selfsup.data.workers import STOP_SIGNALS, cores_per_process
+from selfsup.data.batches.workers import STOP_SIGNALS, cores_per_process
 
 
 def _pass_on(number: int, _: object) -> None:

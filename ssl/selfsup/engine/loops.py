@@ -14,7 +14,7 @@ from mmengine.runner import BaseLoop
 from torch import Tensor
 
 from selfsup.console import waiting
-from selfsup.data.loading import TrainLoader
+from selfsup.data.batches.loading import TrainLoader
 from selfsup.engine.randomness import seed_globally
 from selfsup.engine.signals import stop_requests
 from selfsup.errors import SelfsupError

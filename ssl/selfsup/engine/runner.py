@@ -21,7 +21,7 @@ from mmengine.visualization import Visualizer
 
 from selfsup import __version__
 from selfsup.console import logger, waiting
-from selfsup.data.loading import TrainLoader
+from selfsup.data.batches.loading import TrainLoader
 from selfsup.engine import schedules, snapshot
 from selfsup.engine.amp import choose_precision, keep_in_fp32
 from selfsup.engine.assembly import assemble

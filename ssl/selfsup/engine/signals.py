@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from selfsup.data.workers import STOP_SIGNALS
+from selfsup.data.batches.workers import STOP_SIGNALS
 
 
 class Interrupted(KeyboardInterrupt):

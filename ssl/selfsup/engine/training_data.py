@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from selfsup.console import progress
-from selfsup.data import loading
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches import loading
+from selfsup.data.batches.evaluation import EvaluationSet
+from selfsup.data.batches.loading import TrainLoader
 from selfsup.data.images import ImageSet
-from selfsup.data.loading import TrainLoader
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits
 from selfsup.engine.amp import autocast_dtype, uses_amp
 from selfsup.evaluation.base import Features
 from selfsup.evaluation.leave_one_out import LeaveOneOut

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection import masks
 from selfsup.data.detection.geometry import to_xywh
+from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.checks import whole
 from selfsup.evaluation.detections import ClassScores, DetectionEvaluator, DetectionResults

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection import Detections, DetectionSet
-from selfsup.data.detection.results import records, write_results
+from selfsup.data.detection import Boxes, Detections
+from selfsup.data.targets.detections import records, write_results
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import whole
 from selfsup.evaluation.knn import KNN
@@ -36,7 +36,7 @@ class DetectionResults:
     Metrics leave their results by class name in `per_class[metric]`, for tables and plots.
     """
 
-    truth: DetectionSet
+    truth: Boxes
     detections: Sequence[Detections]
     per_class: dict[str, dict[str, ClassScores]] = field(default_factory=dict)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from selfsup.data.detection import Detections
-from selfsup.data.detection.annotations import LabelledImage
 from selfsup.data.detection.geometry import overlaps
+from selfsup.data.targets.boxes import LabelledImage
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.detections import ClassScores, DetectionEvaluator, DetectionResults
 from selfsup.evaluation.outcomes import Measured, precision_effects

@@ -14,10 +14,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits
 from selfsup.data.views.preview import render_views
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import all_finite, label_ranks

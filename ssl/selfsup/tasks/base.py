@@ -14,8 +14,8 @@ from selfsup.console import logger, warn_once
 from selfsup.data.detection import is_detection_set
 from selfsup.data.formats import with_format
 from selfsup.data.images import FileSet
+from selfsup.data.opening import open_images, open_splits, resolve_settings, supervised_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits, resolve_settings, supervised_splits
 from selfsup.errors import SelfsupError, suggest
 from selfsup.evaluation.base import Evaluator
 from selfsup.registry import MODELS, TASKS

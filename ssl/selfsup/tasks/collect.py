@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from selfsup.console import progress, warn_once
-from selfsup.data import loading
-from selfsup.data.batches import BatchSet
-from selfsup.data.workers import default_workers
+from selfsup.data.batches import loading
+from selfsup.data.batches.base import BatchSet
+from selfsup.data.batches.workers import default_workers
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.ops.device import is_out_of_memory, reusing_memory, to_device

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from selfsup.console import progress, warn_once
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_images
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.errors import SelfsupError
 from selfsup.ops.device import device_of
 from selfsup.storage.preprocessing import Preprocessing

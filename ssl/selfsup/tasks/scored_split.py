@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import logger, warn_once
-from selfsup.data.detection import DetectionSet
+from selfsup.data.dataset import HELD_OUT
+from selfsup.data.detection import Boxes
 from selfsup.data.detection.splits import DetectionSplits
 from selfsup.data.fingerprints import recognise
 from selfsup.data.images import ImageSet
-from selfsup.data.layout import HELD_OUT
+from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources.recognise import read_source
 from selfsup.data.splits import split_layout
 from selfsup.errors import SelfsupError, suggest
 from selfsup.storage.file_kinds import is_engine, is_onnx
@@ -74,7 +74,7 @@ class ScoredSplit:
             warn_once(f"{count}, so the score may include images that it was trained on.")
         return []
 
-    def boxes(self, scored: bool = True) -> DetectionSet:
+    def boxes(self, scored: bool = True) -> Boxes:
         """The split of a detection set. Unless it is `scored`, training images are no concern."""
         splits = DetectionSplits(self.data, self.settings)
         truth = splits.open(self.split) if self.held_out else splits.as_given(self.split)
@@ -94,7 +94,7 @@ class ScoredSplit:
 
     def labelled(self) -> tuple[ImageSet, str] | None:
         """A classifier's images and their split's name, or None if no image has a label."""
-        layout = read_source(self.data, self.settings)
+        layout = open_dataset(self.data, self.settings)
         parts = {name: part for name, part in layout.splits.items() if part.labels is not None}
         if not parts:
             return None

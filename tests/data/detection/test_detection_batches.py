@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as reference
 
-from selfsup.data.batches import Moment
-from selfsup.data.detection import letterbox, masks
-from selfsup.data.detection.batches import DetectionDataset
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.boxes import DetectionDataset
+from selfsup.data.detection import letterbox
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
 from tests.detection_sets import coco_set, scenes, write_coco, write_voc
 

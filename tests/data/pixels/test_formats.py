@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 
 from selfsup.api.pack import pack
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.formats import continuing, find_format, fitted
 from selfsup.data.images import ArraySet, FileSet
+from selfsup.data.opening import open_images
 from selfsup.data.parts import in_parts
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.resize import center_view
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, PixelFormat
 from selfsup.storage.preprocessing import IMAGENET_MEAN, Preprocessing

@@ -6,9 +6,9 @@ import torch
 from scipy import stats
 from torch.nn import functional as F
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.loading import in_order, load
 from selfsup.data.images import ArraySet
-from selfsup.data.loading import in_order, load
 from selfsup.data.settings import DataSettings
 from selfsup.data.views import ViewDataset
 from selfsup.data.views.maker import ViewMaker

@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.loading import load
 from selfsup.data.images import ArraySet
-from selfsup.data.loading import load
 from selfsup.data.settings import DataSettings
 from selfsup.data.views import ViewDataset
 from selfsup.data.views.pairs import ViewPairs

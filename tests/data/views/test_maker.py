@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from torchvision import transforms
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
 from selfsup.data.views.maker import ViewMaker
 from selfsup.errors import SelfsupError
 from selfsup.registry import TRANSFORMS

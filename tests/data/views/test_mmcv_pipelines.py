@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mmcv import transforms as mmcv
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
 from selfsup.data.views import View
 from selfsup.data.views.maker import ViewMaker
 from selfsup.errors import SelfsupError

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.detection.annotations import DetectionSet, LabelledImage
-from selfsup.data.detection.files import shown_size
+from selfsup.data.readers.boxes.files import shown_size
+from selfsup.data.targets.boxes import Boxes, LabelledImage
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, PixelFormat
 
@@ -37,7 +37,7 @@ def size_problem(image: LabelledImage, shown: tuple[int, int]) -> str | None:
     )
 
 
-def verify(images: DetectionSet, scoring: DataSettings | None = None) -> None:
+def verify(images: Boxes, scoring: DataSettings | None = None) -> None:
     """Stop before any work is done if sizes disagree, or if the pictures are not there at all.
 
     With the settings for `scoring`, an unreadable header is treated as it would be then.

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data import files
-from selfsup.data.detection import box_tables, coco, cvat, labelme, voc, yolo
-from selfsup.data.detection.annotations import DetectionSet
-from selfsup.data.detection.files import Recognised
 from selfsup.data.holdout import checked_share, draw
-from selfsup.data.lists.stated import checked
 from selfsup.data.names import split_word
+from selfsup.data.readers import files
+from selfsup.data.readers.boxes import box_tables, coco, cvat, labelme, voc, yolo
+from selfsup.data.readers.boxes.files import Recognised
+from selfsup.data.readers.lists.stated import checked
+from selfsup.data.readers.texts import Texts
 from selfsup.data.settings import DataSettings
-from selfsup.data.texts import Texts
+from selfsup.data.targets.boxes import Boxes
 from selfsup.errors import SelfsupError, suggest
 
 _MOST_WRAPPERS = 8
@@ -60,7 +60,7 @@ def split_names(path: str | Path) -> list[str]:
 
 def open_detection(
     path: str | Path, split: str | None = None, settings: DataSettings | None = None
-) -> DetectionSet:
+) -> Boxes:
     """One split of a detection set.
 
     `train` is what training sees, which never includes a validation image. None is the split to
@@ -92,9 +92,9 @@ class DetectionSplits:
                 "files, or a CSV of boxes, in one of the layouts in docs/detection.md."
             )
         self.path, self.layout = str(path), layout
-        self._read: dict[str, DetectionSet] = {}
+        self._read: dict[str, Boxes] = {}
 
-    def open(self, split: str | None) -> DetectionSet:
+    def open(self, split: str | None) -> Boxes:
         name = _usual_name(split)
         if name is None:
             return self.validation()
@@ -109,7 +109,7 @@ class DetectionSplits:
             raise SelfsupError(f"{self.path} has no split '{split}'. {hint}")
         return self.read(name)
 
-    def as_given(self, split: str | None) -> DetectionSet:
+    def as_given(self, split: str | None) -> Boxes:
         """For a set that was not trained on: nothing is held out unless `split` asks for it."""
         if not split:
             return self.whole()
@@ -117,7 +117,7 @@ class DetectionSplits:
             return self.read(self._training_name())
         return self.open(split)
 
-    def read(self, name: str) -> DetectionSet:
+    def read(self, name: str) -> Boxes:
         """A split as the files have it."""
         if name not in self._read:
             found = self.layout.readers[name]()
@@ -125,7 +125,7 @@ class DetectionSplits:
             self._read[name] = replace(found, source=self.path, split=name, notes=notes)
         return self._read[name]
 
-    def whole(self) -> DetectionSet:
+    def whole(self) -> Boxes:
         """For a set that was not trained on: its validation split, or else all of it."""
         return self.read(self._validation_name() or self._training_name())
 
@@ -145,7 +145,7 @@ class DetectionSplits:
                 return name
         return None
 
-    def _unseen(self, validation: DetectionSet) -> DetectionSet:
+    def _unseen(self, validation: Boxes) -> Boxes:
         pool = self.read(self._training_name())
         held = set(validation.paths)
         kept = [index for index, path in enumerate(pool.paths) if path not in held]
@@ -154,14 +154,14 @@ class DetectionSplits:
             kept, split="train", notes=pool.notes + (note,) * (len(kept) < len(pool))
         )
 
-    def _elsewhere(self) -> DetectionSet | None:
+    def _elsewhere(self) -> Boxes | None:
         if self.settings.val_source is None:
             return None
         return DetectionSplits(
             self.settings.val_source, replace(self.settings, val_source=None)
         ).whole()
 
-    def _own_validation(self) -> DetectionSet | None:
+    def _own_validation(self) -> Boxes | None:
         """None if there is no such split, or if it is the training split over again."""
         name = self._validation_name()
         if name is None:
@@ -169,7 +169,7 @@ class DetectionSplits:
         trains = self.layout.readers.keys() & {"train", "trainval", "all"}
         return None if trains and not len(self._unseen(self.read(name))) else self.read(name)
 
-    def training(self) -> DetectionSet:
+    def training(self) -> Boxes:
         # For pretraining, the other set may be class folders, which share no split with this one.
         source = self.settings.val_source
         if source is not None and not is_detection_set(source, self.settings):
@@ -179,13 +179,13 @@ class DetectionSplits:
             return unseen
         return self._hold_out()[0]
 
-    def validation(self) -> DetectionSet:
+    def validation(self) -> Boxes:
         other = self._elsewhere()
         if other is not None and len(self._unseen(other)):
             return other
         return self._own_validation() or self._hold_out()[1]
 
-    def _hold_out(self) -> tuple[DetectionSet, DetectionSet]:
+    def _hold_out(self) -> tuple[Boxes, Boxes]:
         pool, share = self.read(self._training_name()), checked_share(self.settings.holdout)
         count = min(max(round(share * len(pool)), int(share > 0)), max(len(pool) - 1, 0))
         order = np.random.default_rng(self.settings.split_seed).permutation(len(pool)).tolist()
@@ -203,7 +203,7 @@ class DetectionSplits:
         )
 
 
-def label_subset(images: DetectionSet, fraction: float, seed: int) -> DetectionSet:
+def label_subset(images: Boxes, fraction: float, seed: int) -> Boxes:
     """A seeded share of the images. Smaller shares lie within larger ones."""
     if not 0 < fraction <= 1:
         raise SelfsupError(f"data.label_fraction must be above 0 and at most 1, not {fraction}.")

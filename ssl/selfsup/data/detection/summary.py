@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfsup.data.detection.files import shown_size
 from selfsup.data.detection.pixels import size_problem
 from selfsup.data.detection.splits import DetectionSplits
+from selfsup.data.readers.boxes.files import shown_size
 from selfsup.errors import SelfsupError
 
 if TYPE_CHECKING:

@@ -14,10 +14,11 @@ from selfsup.data.detection.splits import DetectionSplits, is_detection_set
 from selfsup.data.holdout import checked_share
 from selfsup.data.images import FileSet, ImageSet
 from selfsup.data.names import split_name
-from selfsup.data.segmentation.annotations import SegmentationSet
-from selfsup.data.segmentation.legend import Legend, find_legend
-from selfsup.data.segmentation.pairing import STATED, Pairs, find_pairs
+from selfsup.data.readers.masks.legend import find_legend
+from selfsup.data.readers.masks.pairing import STATED, Pairs, find_pairs
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.legend import Legend
+from selfsup.data.targets.masks import SegmentationSet
 from selfsup.errors import SelfsupError, suggest
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from selfsup.console import progress
 from selfsup.data.pixels.decode import UnreadableImage
-from selfsup.data.segmentation.annotations import SegmentationSet
 from selfsup.data.segmentation.splits import SegmentationSplits
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.masks import SegmentationSet
 from selfsup.errors import SelfsupError
 
 

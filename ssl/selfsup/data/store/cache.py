@@ -18,7 +18,8 @@ import simplejpeg
 import torch
 
 from selfsup.console import logger, warn_once
-from selfsup.data.images import ImageSet, Wrapper, digest
+from selfsup.data.fingerprints import digest
+from selfsup.data.images import ImageSet, Wrapper
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.resize import shrink
 from selfsup.data.settings import DataSettings

@@ -20,9 +20,10 @@ import numpy as np
 import simplejpeg
 
 from selfsup.console import logger
+from selfsup.data.dataset import HELD_OUT, Dataset
+from selfsup.data.fingerprints import Fingerprint, digest, file_state
 from selfsup.data.formats import find_format
-from selfsup.data.images import Chain, Fingerprint, ImageSet, digest, file_state
-from selfsup.data.layout import HELD_OUT, Layout
+from selfsup.data.images import Chain, ImageSet
 from selfsup.data.names import NameTable
 from selfsup.data.pixels.decode import UnreadableImage, blamed_on
 from selfsup.data.pixels.levels import choose_bands, missing, to_picture
@@ -31,6 +32,7 @@ from selfsup.data.pixels.resize import shrink
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import raw_size
 from selfsup.data.store.shard import DamagedShard, Shard, ShardWriter
+from selfsup.data.targets.labels import Labels
 from selfsup.data.threads import for_each_image, thread_count
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import PARTIAL, atomic_path, write_json
@@ -86,7 +88,7 @@ class _ShardSet(ImageSet):
         return Fingerprint(which, file_state(self._shard.path))
 
 
-def read_pack(folder: str, max_pixels: int) -> Layout:
+def read_pack(folder: str, max_pixels: int) -> Dataset:
     path = Path(folder, MANIFEST)
     try:
         manifest = json.loads(path.read_bytes())
@@ -105,7 +107,7 @@ def read_pack(folder: str, max_pixels: int) -> Layout:
             for name, entry in manifest["splits"].items()
         }
         watched = [str(file) for file in (path.parent, *path.parent.iterdir())]
-        return Layout("pack", splits, watched=watched)
+        return Dataset("pack", splits, watched=watched)
     except DamagedShard as error:
         raise SelfsupError(f"{error} Pack the images again.") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, EOFError) as error:
@@ -136,14 +138,14 @@ def _read_split(
         raise ValueError(f"the files of {entry['names']} hold different numbers of images")
     images = Chain(parts)
     if labels is not None:
-        images.labels, images.classes = labels, classes
+        images.targets = Labels.of(labels, classes)
     if entry.get("groups"):
         images.groups = np.load(folder / entry["groups"])
     return images
 
 
 def write_pack(
-    layout: Layout,
+    layout: Dataset,
     out: Path,
     side: int | None,
     jpeg_quality: int | None,
@@ -212,7 +214,7 @@ def _held(folder: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def _check_space(layout: Layout, folder: Path, side: int | None, pixels: PixelFormat) -> None:
+def _check_space(layout: Dataset, folder: Path, side: int | None, pixels: PixelFormat) -> None:
     each = pixels.channels * np.dtype(pixels.dtype).itemsize
     parts = layout.splits.values()
     needed = sum(raw_size(part.sample_sizes(), side, len(part), each) for part in parts)

@@ -14,15 +14,21 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.images import Chain, Fingerprint, ImageSet, digest
-from selfsup.data.layout import UNSPLIT, Layout
-from selfsup.data.lists.columns import find_columns
-from selfsup.data.lists.entries import Entries
-from selfsup.data.lists.parquet_table import class_names, image_columns, opened, parquet_table
-from selfsup.data.lists.read import join_lists
-from selfsup.data.lists.stated import checked, line_to_paste
+from selfsup.data.dataset import UNSPLIT, Dataset
+from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.images import Chain, ImageSet
 from selfsup.data.names import NameTable
 from selfsup.data.pixels.decode import UnreadableImage
+from selfsup.data.readers.lists.columns import find_columns
+from selfsup.data.readers.lists.entries import Entries
+from selfsup.data.readers.lists.parquet_table import (
+    class_names,
+    image_columns,
+    opened,
+    parquet_table,
+)
+from selfsup.data.readers.lists.read import join_lists
+from selfsup.data.readers.lists.stated import checked, line_to_paste
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache_folder import cache_folder, locked, mark_used
 from selfsup.data.store.shard_names import shard_splits
@@ -130,7 +136,7 @@ def _image_column(file: StoredFile, schema: Any, stated: Any) -> str:
 
 def _read_split(
     files: list[StoredFile], settings: DataSettings
-) -> tuple[Layout, list[_ParquetSet]]:
+) -> tuple[Dataset, list[_ParquetSet]]:
     stated = checked(settings.columns)
     with opened(files[0]) as parquet:
         schema = parquet.schema_arrow
@@ -145,12 +151,12 @@ def _read_split(
     splits, paths = entries.splits(Chain(parts)), [file.name for file in files]
     if len(folders := sorted(set(map(os.path.dirname, paths)))) > 1:
         table.notes.append(f"Files in both {folders[0]} and {folders[1]} are read as one split.")
-    return Layout("", splits, table.notes, paths, used=dict.fromkeys(paths, "shards")), parts
+    return Dataset("", splits, table.notes, paths, used=dict.fromkeys(paths, "shards")), parts
 
 
 def read_parquet(
     files: Sequence[StoredFile], settings: DataSettings, root: str | None = None
-) -> Layout:
+) -> Dataset:
     """Files as one set or, when they were found below `root` and say so, as its splits."""
     notes: list[str] = []
     names = shard_splits([file.name for file in files], root, notes)

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from selfsup.console import progress, warn_once
-from selfsup.data.images import Fingerprint, ImageSet, digest
+from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.images import ImageSet
 from selfsup.data.names import NameTable, is_url
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.store.cache_folder import cache_folder, locked, mark_used

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from selfsup.data.layout import UNSPLIT
+from selfsup.data.dataset import UNSPLIT
 from selfsup.data.names import split_name
 from selfsup.errors import SelfsupError
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from selfsup.data.images import digest, file_state
+from selfsup.data.fingerprints import digest, file_state
 from selfsup.data.store.cache_folder import cache_folder, locked, make_room, mark_used
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path

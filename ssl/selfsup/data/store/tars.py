@@ -10,14 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.images import Chain, Fingerprint, ImageSet, digest
+from selfsup.data.dataset import Dataset
+from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.images import Chain, ImageSet
 from selfsup.data.inventory import Inventory
-from selfsup.data.layout import Layout
 from selfsup.data.names import class_order
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.store import tar_members
 from selfsup.data.store.shard_names import shard_splits
 from selfsup.data.store.stored import Arrays, StoredFile, indexed
+from selfsup.data.targets.labels import Labels
 from selfsup.errors import SelfsupError
 
 _WORTH_A_NOTE = (
@@ -88,7 +90,7 @@ def _join(shards: list[_TarSet]) -> ImageSet:
             f"{images.path(int(labels.argmin()))} has no label, though other images do. Give "
             "every sample a .cls file, or none."
         )
-    images.labels, images.classes = labels, classes
+    images.targets = Labels.of(labels, classes)
     return images
 
 
@@ -118,13 +120,13 @@ def _account(files: Sequence[StoredFile], inventory: Inventory) -> None:
             inventory.leave(f"{file.name}/{name}", reason)
 
 
-def read_tars(files: Sequence[StoredFile], max_pixels: int, root: str | None = None) -> Layout:
+def read_tars(files: Sequence[StoredFile], max_pixels: int, root: str | None = None) -> Dataset:
     """Shards as one set or, when they were found below `root` and say so, as its splits."""
     paths = [file.name for file in files]
     notes: list[str] = []
     names = shard_splits(paths, root, notes)
     shards = [_TarSet(file, max_pixels) for file in progress(files, "Indexing shards", len(files))]
-    return Layout(
+    return Dataset(
         "WebDataset shards",
         {name: _join([s for s, own in zip(shards, names) if own == name]) for name in set(names)},
         notes + _notes(shards),

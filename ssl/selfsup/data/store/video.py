@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.images import Chain, Fingerprint, ImageSet, digest
+from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.images import Chain, ImageSet
 from selfsup.data.names import is_url, is_video_name
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.store.stored import Arrays, StoredFile, indexed
@@ -160,7 +161,7 @@ def as_frames(
     if images.groups is None:
         images = images.grouped(np.arange(len(paths)))
     repeated, frames = images.subset(np.concatenate(rows)), Chain(parts)
-    frames.labels, frames.classes, frames.groups = repeated.labels, images.classes, repeated.groups
+    frames.targets, frames.groups = repeated.targets, repeated.groups
     notes.append(
         f"{len(parts) - 1:,} video(s) give {len(frames) - len(stills):,} frames, one every "
         f"{interval or _INTERVAL:g} s (data.frame_interval). Each video stays in one split."

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from selfsup.data.batches import BatchSet, Moment
+from selfsup.data.batches.base import BatchSet, Moment
+from selfsup.data.batches.training import load_training_images
 from selfsup.data.formats import with_format
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_splits, resolve_settings, supervised_splits
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits, resolve_settings, supervised_splits
 from selfsup.data.store.cache import cached
-from selfsup.data.training import load_training_images
 from selfsup.data.views.labelled import labelled_images
 from selfsup.data.views.maker import PendingViews, ViewMaker
 from selfsup.data.views.view import is_number

@@ -6,8 +6,8 @@ import numpy as np
 
 from selfsup.console import logger
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import supervised_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import supervised_splits
 from selfsup.data.views.view import is_number
 from selfsup.errors import SelfsupError
 

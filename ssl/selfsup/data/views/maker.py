@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
 from selfsup.data.views import device, fast
 from selfsup.data.views.draws import view_keys
 from selfsup.data.views.mmcv_pipelines import build_transform, is_pipeline, views_of

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from selfsup.data.batches import BatchSet, Moment
+from selfsup.data.batches.base import BatchSet, Moment
+from selfsup.data.batches.training import load_training_images
 from selfsup.data.images import ImageSet
-from selfsup.data.training import load_training_images
 from selfsup.data.views.maker import ViewMaker
 
 _IMAGES_AT_ONCE = 8

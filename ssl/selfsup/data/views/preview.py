@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.training import load_training_images
 from selfsup.data.settings import DataSettings
-from selfsup.data.training import load_training_images
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.registry import DATASETS
 

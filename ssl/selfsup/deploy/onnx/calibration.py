@@ -9,9 +9,9 @@ import numpy as np
 
 from selfsup.console import progress, warn_once
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images, open_splits
 from selfsup.deploy.samples import sample_pictures
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import PixelFormat

@@ -11,8 +11,8 @@ import torch
 from mmengine.hooks import Hook
 
 from selfsup.console import warn_once
-from selfsup.data.evaluation import EvaluationSet
-from selfsup.data.splits import open_splits
+from selfsup.data.batches.evaluation import EvaluationSet
+from selfsup.data.opening import open_splits
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.data.views.preview import render_views
 from selfsup.engine.randomness import private_randomness

@@ -13,7 +13,7 @@ from mmengine.registry import HOOKS as MMENGINE_HOOKS
 from torch.utils.data import Dataset
 
 from selfsup.console import logger
-from selfsup.data.batches import BatchSet
+from selfsup.data.batches.base import BatchSet
 from selfsup.data.settings import DataSettings
 from selfsup.engine.loops import TrainLoop
 from selfsup.engine.randomness import private_randomness

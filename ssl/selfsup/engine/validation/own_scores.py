@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from selfsup.data.batches import BatchSet, Moment
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.base import BatchSet, Moment
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import class_outcomes
 from selfsup.evaluation.outcomes import Measured, Outcomes

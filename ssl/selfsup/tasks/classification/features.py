@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError

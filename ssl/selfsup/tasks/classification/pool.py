@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.images import Chain, ImageSet
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.data.views.view import is_number
 from selfsup.errors import SelfsupError

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from selfsup.console import warn_once
 from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_images
 from selfsup.errors import SelfsupError
 from selfsup.storage.features import is_features_file, read_features
 from selfsup.tasks.classification.features import finite, forward_all

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from selfsup.console import progress, warn_once
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
+from selfsup.data.batches.loading import iterate
 from selfsup.data.images import ImageSet
-from selfsup.data.loading import iterate
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import check_writable

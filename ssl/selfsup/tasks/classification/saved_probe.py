@@ -12,8 +12,8 @@ import torch
 from selfsup import __version__
 from selfsup.console import logger
 from selfsup.data.fingerprints import fingerprints
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings, absolute
-from selfsup.data.splits import open_splits
 from selfsup.errors import SelfsupError
 from selfsup.models.build import with_channels
 from selfsup.models.classifier import Classifier

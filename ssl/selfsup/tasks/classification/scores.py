@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from selfsup.console import warn_once
+from selfsup.data.dataset import class_counts
 from selfsup.data.images import ImageSet
-from selfsup.data.layout import class_counts
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import average_precision, class_outcomes
 from selfsup.evaluation.outcomes import Outcomes, balanced_accuracy, with_intervals

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from selfsup.console import logger, progress, warn_once
+from selfsup.data.dataset import HELD_OUT
 from selfsup.data.images import Chain, ImageSet
-from selfsup.data.layout import HELD_OUT
+from selfsup.data.opening import open_dataset
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.sources.recognise import read_source
 from selfsup.errors import SelfsupError
 from selfsup.tasks.classification.cover import Reduction, closeness, cover, doubts
 from selfsup.tasks.classification.pool_features import PoolFeatures, places_in
@@ -82,7 +82,7 @@ def _open_labelled(source: Any, settings: DataSettings) -> tuple[ImageSet | None
     """The images to go on from, and the held-out ones, which are only never picked."""
     if source is None:
         return None, []
-    layout = read_source(source, settings)
+    layout = open_dataset(source, settings)
     held = [part for name, part in layout.splits.items() if name in HELD_OUT]
     parts = [part for name, part in layout.splits.items() if name not in HELD_OUT]
     # Rows left blank in a partly filled table are still to be had.
@@ -93,7 +93,7 @@ def _held_out_of(source: Any, settings: DataSettings) -> list[ImageSet]:
     """The val and test splits of a set that has others too."""
     splits = {}
     with contextlib.suppress(SelfsupError):  # a pool needs no layout that could be trained on
-        splits = read_source(source, settings).splits if isinstance(source, str) else {}
+        splits = open_dataset(source, settings).splits if isinstance(source, str) else {}
     held = [part for name, part in splits.items() if name in HELD_OUT]
     return held if len(held) < len(splits) else []
 

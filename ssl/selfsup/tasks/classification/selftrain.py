@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from selfsup.console import logger
-from selfsup.data.splits import open_splits
+from selfsup.data.opening import open_splits
 from selfsup.data.views.view import is_number
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.outcomes import accuracy

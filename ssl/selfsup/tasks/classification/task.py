@@ -12,10 +12,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from selfsup.data.detection import is_detection_set
-from selfsup.data.images import ImageSet, digest
+from selfsup.data.fingerprints import digest
+from selfsup.data.images import ImageSet
 from selfsup.data.names import is_image_name
+from selfsup.data.opening import open_splits, supervised_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import Splits, open_splits, supervised_splits
+from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
 from selfsup.registry import TASKS
 from selfsup.tasks.base import Task

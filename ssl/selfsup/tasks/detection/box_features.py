@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from selfsup.data.detection import DetectionSet, pixels
-from selfsup.data.detection.batches import DetectionPictures
+from selfsup.data.batches.boxes import DetectionPictures
+from selfsup.data.detection import Boxes, pixels
 from selfsup.data.detection.splits import DetectionSplits
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
@@ -74,13 +74,13 @@ class BoxPass(Pass):
             asked, truth, known, labels, self.classes, device=device, query_groups=groups
         )
 
-    def _sample(self, images: DetectionSet, count: int) -> DetectionSet:
+    def _sample(self, images: Boxes, count: int) -> Boxes:
         boxed = [index for index, image in enumerate(images.images) if image.counted.any()]
         chosen = np.random.default_rng(self.data.split_seed).permutation(boxed)[:count]
         return images.subset(sorted(chosen))
 
     def _pool(
-        self, model: Any, images: DetectionSet, image_size: int, level: int
+        self, model: Any, images: Boxes, image_size: int, level: int
     ) -> tuple[Tensor, ...] | None:
         """Each box's features, label and image number."""
         shared = np.array([self.classes.index(name) for name in images.classes])

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from selfsup.data.detection import Detections, masks
+from selfsup.data.detection import Detections
+from selfsup.data.targets import shapes as masks
 
 _MASK_OPACITY = 110
 

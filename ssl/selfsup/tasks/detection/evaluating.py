@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 
 from selfsup.console import logger, progress, warn_once
-from selfsup.data.detection import Detections, DetectionSet, open_detection, pixels
-from selfsup.data.detection.results import category_ids_in, match_classes
+from selfsup.data.detection import Boxes, Detections, open_detection, pixels
 from selfsup.data.images import FileSet
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.detections import category_ids_in, match_classes
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.detections import DetectionResults
 from selfsup.tasks.description import Description
@@ -58,8 +58,8 @@ def evaluate(
 
 
 def _detect(
-    predictor: BoxPredictor, truth: DetectionSet, settings: DataSettings, batch_size: int
-) -> tuple[DetectionSet, list[Detections]]:
+    predictor: BoxPredictor, truth: Boxes, settings: DataSettings, batch_size: int
+) -> tuple[Boxes, list[Detections]]:
     pixels.verify(truth, settings)
     skipped: list[tuple[str, str]] = []
 
@@ -108,7 +108,7 @@ def _example(path: str, picture: np.ndarray, found: Detections, model: LoadedMod
 class BoxWorkload(Workload):
     is_scored = True
 
-    def __init__(self, truth: DetectionSet, model: Description, class_ids: str | None) -> None:
+    def __init__(self, truth: Boxes, model: Description, class_ids: str | None) -> None:
         self._truth = truth
         truth.require_boxes("score")
         pixels.verify(truth)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.data.detection import geometry
-from selfsup.data.detection.results import in_original_pixels
+from selfsup.data.targets.detections import in_original_pixels
 from selfsup.errors import SelfsupError
 from selfsup.tasks.detection import decoding
 from selfsup.tasks.foreign import detr_ports

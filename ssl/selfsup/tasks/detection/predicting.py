@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from selfsup.data.detection import DetectionSet, files, is_detection_set
-from selfsup.data.detection.results import category_ids_in, records, write_results
+from selfsup.data.detection import Boxes, is_detection_set
 from selfsup.data.detection.splits import DetectionSplits
-from selfsup.data.files import files_in
 from selfsup.data.images import FileSet, ImageSet
 from selfsup.data.names import IMAGE_SUFFIXES
+from selfsup.data.readers.boxes import files
+from selfsup.data.readers.files import files_in
+from selfsup.data.targets.detections import category_ids_in, records, write_results
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 from selfsup.tasks.detection.drawing import draw
@@ -72,7 +73,7 @@ def predict(
 
 def _open(
     images: str | Path, split: str | None, out: Path, model: LoadedModel
-) -> tuple[ImageSet, Sequence[int | str], DetectionSet | None]:
+) -> tuple[ImageSet, Sequence[int | str], Boxes | None]:
     """The images and their ids: a detection set's own, else numeric stems, else 1, 2, ...
 
     The last item is a detection set whose category ids the results must use.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from selfsup.data.detection import geometry
-from selfsup.data.detection.results import Detections, in_original_pixels
+from selfsup.data.targets.detections import Detections, in_original_pixels
 from selfsup.errors import SelfsupError
 from selfsup.ops.device import device_of
 from selfsup.tasks.detection.detector import Detector

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from selfsup.data.detection import Detections, DetectionSet
-from selfsup.data.detection.results import match_classes
+from selfsup.data.detection import Boxes, Detections
+from selfsup.data.targets.detections import match_classes
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
@@ -67,7 +67,7 @@ class DetectionScores(Scores):
         ]
 
 
-def metrics_for(metrics: Any, truth: DetectionSet, limit: int | None = None) -> list[Evaluator]:
+def metrics_for(metrics: Any, truth: Boxes, limit: int | None = None) -> list[Evaluator]:
     if metrics is None:
         metrics = ["coco", "voc"] if truth.format == "voc" else ["coco"]
     specs = metrics if isinstance(metrics, list | tuple) else [metrics]
@@ -87,7 +87,7 @@ def metrics_for(metrics: Any, truth: DetectionSet, limit: int | None = None) -> 
 
 
 def score_detections(
-    truth: DetectionSet,
+    truth: Boxes,
     detections: Sequence[Detections],
     metrics: Any = None,
     classes: Sequence[str] | None = None,

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from selfsup.console import logger
-from selfsup.data.detection import Detections, masks
+from selfsup.data.detection import Detections
 from selfsup.data.detection.geometry import overlaps
+from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
 from selfsup.tasks.detection.predictor import BoxPredictor, LoadedPredictor
 from selfsup.tasks.loaded import LoadedModel

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from selfsup.console import logger
+from selfsup.data.batches.boxes import DetectionPictures
 from selfsup.data.detection import Detections, pixels
-from selfsup.data.detection.batches import DetectionPictures
-from selfsup.data.detection.results import match_classes
 from selfsup.data.detection.splits import DetectionSplits
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.detections import match_classes
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.detections import DetectionResults

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from selfsup.console import logger, progress
-from selfsup.data.evaluation import EvaluationSet
-from selfsup.data.loading import iterate
+from selfsup.data.batches.evaluation import EvaluationSet
+from selfsup.data.batches.loading import iterate
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import all_finite
 from selfsup.ops.device import device_of, inference_batch

@@ -8,13 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from selfsup.data.detection import is_detection_set
+from selfsup.data.opening import open_images, open_splits
 from selfsup.data.segmentation import has_masks
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import (
-    Splits,
-    open_images,
-    open_splits,
-)
+from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators, default_evaluators

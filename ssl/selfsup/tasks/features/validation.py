@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfsup.data.evaluation import EvaluationSet
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_splits, resolve_settings
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import open_splits, resolve_settings
 from selfsup.data.views.pairs import ViewPairs
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import sample_rows

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from selfsup.console import logger, progress, warn_once
-from selfsup.data.batches import Moment
+from selfsup.data.batches.base import Moment
+from selfsup.data.batches.masks import MaskedPictures
+from selfsup.data.dataset import HELD_OUT
 from selfsup.data.images import ImageSet
-from selfsup.data.layout import HELD_OUT
 from selfsup.data.segmentation import SegmentationSplits
-from selfsup.data.segmentation.annotations import SegmentationSet
-from selfsup.data.segmentation.crops import MaskedPictures
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.masks import SegmentationSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.outcomes import with_intervals
 from selfsup.evaluation.overlap import MeanIoU, Overlaps, count_pixels

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from selfsup.data.batches.masks import MaskedPictures
 from selfsup.data.detection.geometry import round_up
 from selfsup.data.images import ImageSet
 from selfsup.data.segmentation import SegmentationSplits, geometry
-from selfsup.data.segmentation.annotations import SegmentationSet
-from selfsup.data.segmentation.crops import MaskedPictures
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.masks import SegmentationSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.outcomes import Measured

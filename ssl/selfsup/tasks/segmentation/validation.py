@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import logger
+from selfsup.data.batches.masks import MaskedPictures
 from selfsup.data.segmentation import SegmentationSplits
-from selfsup.data.segmentation.crops import MaskedPictures
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator

@@ -1,0 +1,1 @@
+"""Batches for training and scoring, and the workers that load them."""

@@ -1,0 +1,99 @@
+"""CVAT's own XML, "for images" and "for video"."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from selfsup.data.names import IMAGE_SUFFIXES, split_word
+from selfsup.data.readers import files
+from selfsup.data.readers.boxes.collected import Collected, ellipse, locate, outlined
+from selfsup.data.readers.boxes.files import Recognised
+from selfsup.data.readers.boxes.xml_files import parse_xml
+from selfsup.data.readers.texts import Texts
+from selfsup.data.targets import shapes as masks
+from selfsup.data.targets.boxes import Box
+from selfsup.errors import SelfsupError
+
+_START = re.compile(rb"<annotations>\s*<(version|meta|image|track)\b")
+_TRIED = 20
+
+
+def _files(folder: Path) -> list[Path]:
+    found = [folder] if folder.is_file() else files.files_in(folder, ".xml")[:_TRIED]
+    return [p for p in found if p.suffix.lower() == ".xml" and _START.search(files.peek(p, 1024))]
+
+
+def find(path: Path, texts: Texts) -> Recognised | None:
+    found = [(split_word(file.stem) if file != path else None, file) for file in _files(path)]
+    for split, folders in () if found else files.split_folders(path).items():
+        found += [(split, file) for folder in folders for file in _files(folder)]
+    return Collected("cvat", partial(_collect, found, texts)).recognised() if found else None
+
+
+def _collect(paths: list[tuple[str | None, Path]], texts: Texts, found: Collected) -> None:
+    for split, path in paths:
+        root = parse_xml(path, texts)
+        try:
+            for image in root.findall("image"):
+                subset = image.get("subset", "")
+                homes = [path.parent / n for n in (f"images/{subset}", "images", subset, "")]
+                file = locate(image.attrib["name"], homes)
+                size = int(image.get("width", 0)), int(image.get("height", 0))
+                picture = found.picture(split or split_word(subset), file, size)
+                for shape in image:
+                    picture.boxes += _object(shape, shape.get("label", ""), picture.size, found)
+            _tracks(root, path, split, found)
+        except (LookupError, ValueError) as error:
+            what = f"a shape lacks {error}" if isinstance(error, KeyError) else error
+            raise SelfsupError(f"{path} is not as CVAT writes it: {what}.") from None
+
+
+def _tracks(root: Element, path: Path, split: str | None, found: Collected) -> None:
+    tracks = root.findall("track")
+    if len({track.get("task_id") for track in tracks}) > 1:
+        raise SelfsupError(f"{path} has tracks of several tasks. Export it as 'CVAT for images'.")
+    pictures = files.files_in(path.parent, *IMAGE_SUFFIXES, deep=True) if tracks else []
+    frames = {picture.stem: str(picture) for picture in pictures}
+    for track, shape in ((own, shape) for own in tracks for shape in own):
+        if shape.get("outside") != "1":
+            stem = f"frame_{int(shape.attrib['frame']):06}"
+            if stem not in frames:
+                raise SelfsupError(f"{path} has no image {stem}. Export it with its images.")
+            picture = found.picture(split, frames[stem], (0, 0))
+            picture.boxes += _object(shape, track.attrib["label"], picture.size, found)
+
+
+def _object(shape: Element, name: str, size: tuple[int, int], found: Collected) -> list[Box]:
+    def numbers(*keys: str) -> np.ndarray:
+        return np.array([re.split("[,;]", shape.attrib[key]) for key in keys], np.float64).ravel()
+
+    if shape.tag not in ("box", "polygon", "ellipse", "mask"):
+        found.skipped[shape.tag] += 1
+        return []
+    label, angle = found.label(name), np.radians(float(shape.get("rotation", 0)))
+    if shape.tag == "mask":
+        left, top, width, height = numbers("left", "top", "width", "height").astype(int).tolist()
+        runs = numbers("rle").astype(int)
+        if runs.sum() != width * height or width * height > size[0] * size[1] or runs.min() < 0:
+            raise ValueError("a mask's runs do not fill its box")
+        patch = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
+        code = masks.paste(patch[: size[1] - top, : size[0] - left], left, top, size)
+        return [Box(label, masks.bounds(code), area=float(patch.sum()), mask=code)]
+    if shape.tag == "polygon":
+        points = numbers("points").reshape(-1, 2)
+    elif shape.tag == "ellipse":
+        points = ellipse(numbers("cx", "cy"), numbers("rx", "ry"))
+    else:
+        x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr").tolist()
+        if not angle:
+            return [Box(label, (x1, y1, x2, y2))]
+        points = np.array([(x1, y1), (x2, y1), (x2, y2), (x1, y2)])
+    if angle:  # clockwise, about the centre
+        turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        points = (points - points.mean(axis=0)) @ turn + points.mean(axis=0)
+    return [outlined(label, [points], size)]

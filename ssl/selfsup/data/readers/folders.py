@@ -1,0 +1,351 @@
+"""Folders of images: plain, one folder a class, or one folder a split."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from selfsup.data import names
+from selfsup.data.dataset import UNSPLIT, Dataset
+from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.names import NameTable, split_name
+from selfsup.data.pixels.dicom import is_dicom_file
+from selfsup.data.readers import files
+from selfsup.data.readers.lists.stated import folder_level, line_to_paste
+from selfsup.data.readers.masks.mask_files import looks_like_mask
+from selfsup.data.settings import DataSettings
+from selfsup.errors import SelfsupError
+
+NO_CLASSES = "are not taken for classes"
+_OF_MASKS = "in a folder of masks"
+
+# Up to this share, images beside the class folders are strays, such as a cover picture.
+_STRAY_SHARE = 0.1
+_MASK_FOLDER = re.compile(r"masks?|gt|ground.?truths?|labels?|annotations?|segmentations?", re.I)
+_MASK_END = re.compile(rf"[-_. ]?({_MASK_FOLDER.pattern})$", re.I)
+_NUMBERED = r"(.*[^a-z])?({})[-_ ]?\d.*"
+_OF_ONE_SUBJECT = re.compile(
+    _NUMBERED.format("patient|case|study|series|scan|slide|site|video|seq|sequence|sub|plate")
+    + r"|tcga[-_].*|lidc-idri-\d+|\d+(\.\d+){4,}",
+    re.I,
+)
+_PART = re.compile(
+    _NUMBERED.format("images?|imgs?|part|batch|chunk|shard|fold")
+    + r"|(19|20)\d\d[-_.]\d\d[-_.]\d\d.*|1\d\d(apple|canon|nikon|media|gopro|msdcf)",
+    re.I,
+)
+_DECORATION = re.compile(r"[-_ ]?(set|data|images?|imgs|v?\d+)$", re.I)
+_NO_EXTENSION = re.compile(r"[^.]*|.*\.\d+")
+_OPTIONAL = {
+    ".npy": "arrays, since most files are images",
+    **dict.fromkeys(names.VIDEO_SUFFIXES, "videos, which data.frame_interval would add"),
+}
+
+
+@dataclass
+class _Tree:
+    """The images below a folder: first the loose ones, then those of each subfolder in turn."""
+
+    root: str
+    names: NameTable = field(default_factory=NameTable)
+    loose: int = 0
+    groups: dict[str, int] = field(default_factory=dict)
+
+
+def class_name(folder: str) -> str:
+    # macOS stores accents apart from their letters, Linux and Windows do not.
+    return unicodedata.normalize("NFC", names.printable(folder))
+
+
+class _Scan:
+    """One pass over a folder. `also` has the endings that count besides those of images."""
+
+    def __init__(self, settings: DataSettings, also: Iterable[str] = ()) -> None:
+        self.max_pixels, self.also = settings.max_pixels, tuple(also)
+        self.stated = folder_level((settings.columns or {}).get("label")) > 0
+        self.found = Dataset("", {})
+        self.passed: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}
+
+    def _images(self, folder: str, listed: list[str]) -> list[str]:
+        self.found.watched.append(folder)
+        chosen = []
+        for name in names.preferred(listed):
+            ending = name[name.rfind(".") :].lower()
+            if ending in _OPTIONAL and ending not in self.also:
+                self._pass(_OPTIONAL[ending], folder, name)
+            elif ending in names.IMAGE_SUFFIXES or ending in self.also:
+                chosen.append(name)
+            elif names.is_unread_picture(name):
+                self._pass("", folder, name)
+            elif _NO_EXTENSION.fullmatch(name) and is_dicom_file(os.path.join(folder, name)):
+                chosen.append(name)
+        return chosen
+
+    def _without_masks(self, folder: str, listed: list[str]) -> list[str]:
+        """`a.png` beside `a.jpg` is its mask in some sets, and its copy in others."""
+        jpegs = {name[:-4] for name in listed if name.endswith(".jpg")}
+        twins = [name for name in listed if name.endswith(".png") and name[:-4] in jpegs]
+        masks = [os.path.join(folder, name) for name in twins]
+        if not _are_masks(masks, (f"{path[:-4]}.jpg" for path in masks)):
+            return listed
+        self.found.unused |= dict.fromkeys(masks, "masks of the JPEGs with their names")
+        return sorted(set(listed).difference(twins))
+
+    def _pass(self, what: str, folder: str, name: str) -> None:
+        self.passed[what] += 1
+        self.examples.setdefault(what, os.path.join(folder, name))
+
+    def _leave(self, root: str, folders: list[str], reason: str) -> None:
+        paths = [os.path.join(root, name, "") for name in folders]
+        self.found.unused |= dict.fromkeys(paths, reason)
+
+    def tree(self, root: str, start: str = "", tree: _Tree | None = None) -> _Tree:
+        tree = tree or _Tree(root)
+        for prefix, (listed, folders) in files.walk(root, start):
+            home = os.path.join(root, prefix)
+            if not self.stated and (masks := _mask_folders(home, folders)):
+                folders[:] = [name for name in folders if name not in masks]
+                self._leave(home, masks, _OF_MASKS)
+            found = self._without_masks(home, self._images(home, listed))
+            for name in found:
+                tree.names.append(prefix + name)
+            if not prefix:
+                tree.loose = len(found)
+            elif found:
+                top = prefix.partition("/")[0]
+                tree.groups[top] = tree.groups.get(top, 0) + len(found)
+        return tree
+
+    def splits(self, root: str) -> dict[str, _Tree]:
+        listed, folders = files.list_folder(root)
+        self.found.watched.append(root)
+        loose = sum(map(names.is_image_name, listed))
+        named = _split_folders(root, folders)
+        trees = {s: self.tree(self._unwrapped(os.path.join(root, f))) for s, f in named.items()}
+        if sum(len(tree.names) for tree in trees.values()) > loose:
+            others = [name for name in folders if name not in named.values()]
+            self._leave(
+                root, [f for f in others if _has_images(os.path.join(root, f))], "in no split"
+            )
+            if loose:
+                self.found.notes.append(
+                    f"{loose:,} image(s) in {root} are in no split, and not used."
+                )
+            return trees
+        if not loose and (trees := self._splits_in_classes(root, folders)):
+            return trees
+        main = [name for name in folders if names.is_image_folder(name)]
+        if (
+            len(main) == 1
+            and not (loose or self.stated)
+            and _has_images(os.path.join(root, main[0]))
+        ):
+            others = [f for f in folders if f not in main and _has_images(os.path.join(root, f))]
+            self._leave(root, others, f"beside {main[0]}/, which is taken for the set")
+            return self.splits(os.path.join(root, main[0]))
+        before = self.passed.copy()
+        tree = self.tree(root)
+        if len(tree.groups) == 1 and not tree.loose:  # a wrapper, as unpacking an archive leaves
+            passed, self.passed = self.passed, before
+            trees = self.splits(os.path.join(root, next(iter(tree.groups))))
+            self.passed = passed
+            return trees
+        return {UNSPLIT: tree}
+
+    def _unwrapped(self, folder: str) -> str:
+        """`train/train` or `train/images`, if that is all there is in `train`."""
+        listed, inner = files.list_folder(folder)
+        if inner not in ([os.path.basename(folder)], ["images"]):
+            return folder
+        self.found.watched.append(folder)
+        return folder if any(map(names.is_image_name, listed)) else os.path.join(folder, inner[0])
+
+    def _splits_in_classes(self, root: str, folders: list[str]) -> dict[str, _Tree]:
+        """`bottle/train`, `bottle/test`, `cable/train`, ..., as in MVTec AD."""
+        inner: dict[str, dict[str, str]] = {}
+        for folder in folders:
+            below = files.look_into(os.path.join(root, folder)).folders
+            inner[folder] = {split: name for name in below if (split := split_name(name))}
+            if "train" not in inner[folder] and _has_images(os.path.join(root, folder)):
+                return {}
+        trees: dict[str, _Tree] = {}
+        for folder, own in inner.items() if sum(map(bool, inner.values())) > 1 else ():
+            home = os.path.join(root, folder)
+            self.found.watched.append(home)
+            others = [name for name in files.look_into(home).folders if name not in own.values()]
+            self._leave(home, others, "in no split")
+            for split, name in own.items():
+                self.tree(root, f"{folder}/{name}/", trees.setdefault(split, _Tree(root)))
+        return trees
+
+    def image_set(self, tree: _Tree, known: set[str]) -> ImageSet:
+        images, notes = FileSet(tree.names, tree.root, max_pixels=self.max_pixels), self.found.notes
+        folders, counts = list(map(class_name, tree.groups)), list(tree.groups.values())
+        if self.stated or (len(folders) < 2 and not known.intersection(folders)):
+            return images
+        if tree.loose > max(1, _STRAY_SHARE * len(images)):
+            notes.append(
+                f"{tree.root} has {tree.loose:,} images beside its subfolders, so it is read "
+                "without labels. Move them into class folders to use the folders' names as labels."
+            )
+            return images
+        level = "/".join([".."] * tree.names[-1].count("/"))
+        subjects = all(map(_OF_ONE_SUBJECT.fullmatch, folders))
+        if subjects or all(map(_PART.fullmatch, folders)) or self._share_masks(tree):
+            notes.append(
+                f"Folders such as {os.path.join(tree.root, folders[0])} {NO_CLASSES}. "
+                f"If they are, state: {line_to_paste(label=level)}"
+            )
+            groups = np.repeat(list(map(names.group_number, folders)), counts)
+            return images.grouped(np.r_[np.arange(tree.loose), groups]) if subjects else images
+        self._note_inner_classes(tree)
+        classes = names.class_order(folders)
+        places = {name: place for place, name in enumerate(classes)}
+        labels = np.repeat([places[name] for name in folders], counts)
+        if not tree.loose:
+            return FileSet(tree.names, tree.root, labels, classes, self.max_pixels)
+        notes.append(
+            f"Left out {tree.loose:,} image(s) in no class folder, such as {images.path(0)}."
+        )
+        return images.subset(np.arange(tree.loose, len(images))).relabelled(labels, classes)
+
+    def _share_masks(self, tree: _Tree) -> bool:
+        """`A/1.png`, `B/1.png` and `label/1.png` are one scene at two dates, and not classes."""
+
+        def stems(folder: str) -> set[str]:
+            return set(map(_stem, filter(names.is_image_name, files.look_into(folder).files)))
+
+        beside = (os.path.join(tree.root, f, "") for f in files.look_into(tree.root).folders)
+        own = [os.path.join(tree.root, folder) for folder in tree.groups]
+        masks = (stems(f) for f in beside if self.found.unused.get(f) == _OF_MASKS)
+        return any(marked.intersection(*map(stems, own)) for marked in masks)
+
+    def _note_inner_classes(self, tree: _Tree) -> None:
+        below = [files.look_into(os.path.join(tree.root, f)).folders for f in list(tree.groups)[:5]]
+        if len(below) > 1 and min(map(len, below)) > 1 and not any(map(split_name, below[0])):
+            group = {"group": "../.."} if below.count(below[0]) == len(below) else {}
+            self.found.notes.append(
+                f"The folders in {tree.root} are the classes. If those in each of them are "
+                f"({', '.join(below[0][:4])}), state: {line_to_paste(label='..', **group)}"
+            )
+
+    def layout(self, root: str) -> Dataset:
+        trees, found = self.splits(root), self.found
+        known = {
+            class_name(f) for tree in trees.values() if len(tree.groups) > 1 for f in tree.groups
+        }
+        splits = {name: self.image_set(tree, known) for name, tree in trees.items()}
+        for reason in dict.fromkeys(found.unused.values()):
+            first, *more = (folder for folder, why in found.unused.items() if why == reason)
+            shown = ", ".join([first, *more[:3]]) + (
+                f" and {len(more) - 3:,} more" * (len(more) > 3)
+            )
+            found.notes.append(f"The images in {shown} are not used: they are {reason}.")
+        for what, count in self.passed.items():
+            kind = what or "picture(s) of types that are not read. Convert them to JPEG or PNG"
+            found.notes.append(f"Left out {count:,} {kind}. One is {self.examples[what]}.")
+            found.faults += [] if what else found.notes[-1:]
+        labelled = any(images.labels is not None for images in splits.values())
+        kind = "class folders" if labelled else "unlabelled images"
+        kind = kind if UNSPLIT in splits else f"split folders of {kind}"
+        layout = Dataset.of_parts(kind, splits, [found])
+        layout.partial = bool(found.notes)
+        return layout
+
+
+def _images_below(folder: str) -> Iterator[str]:
+    for prefix, found in files.walk(folder, lister=files.look_into):
+        yield from (os.path.join(folder, prefix, n) for n in found.files if names.is_image_name(n))
+
+
+def _has_images(folder: str) -> bool:
+    return any(_images_below(folder))
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def _are_masks(masks: Iterable[str], images: Iterable[str]) -> bool:
+    """Whether the first of `masks` look like masks, of photographs with their names."""
+    tried = list(itertools.islice(masks, 3))
+    if not tried or not all(map(looks_like_mask, tried)):
+        return False
+    stems = {stem for path in tried for stem in (_stem(path), _MASK_END.sub("", _stem(path)))}
+    twins = (path for path in images if _stem(path) in stems)
+    return not all(map(looks_like_mask, itertools.islice(twins, 3)))
+
+
+def _mask_folders(home: str, folders: list[str]) -> list[str]:
+    """Beside `images/` a name says enough. Elsewhere `mask` may be a class, so the files decide."""
+    has_main = any(map(names.is_image_folder, folders))
+    found = []
+    for name in filter(_MASK_END.search, folders):
+        own = os.path.join(home, name, "")
+        others = (path for path in _images_below(home) if not path.startswith(own))
+        is_sure = has_main and _MASK_FOLDER.fullmatch(name) and _has_images(own)
+        if is_sure or _are_masks(_images_below(own), others):
+            found.append(name)
+    return found
+
+
+def _decorated_splits(folders: list[str]) -> dict[str, str]:
+    """Folders such as `seg_train` and `seg_test`, which differ only in the word for their split."""
+    families: dict[tuple[str, ...], dict[str, str]] = {}
+    for folder in folders:
+        parts = re.split(r"([A-Za-z]+)", folder)
+        for at, word in enumerate(parts):
+            if split := split_name(word):
+                families.setdefault((*parts[:at], *parts[at + 1 :]), {})[split] = folder
+    complete = [found for found in families.values() if "train" in found and len(found) > 1]
+    if len(complete) > 1:
+        complete = [found for found in complete if not _MASK_FOLDER.search(found["train"])]
+    worded = {names.split_word(folder) or "": folder for folder in folders}
+    if len(worded) == len(folders) and {"train"} < worded.keys() <= {"train", "val", "test"}:
+        return worded  # `a. Training Set` and `b. Testing Set`
+    return complete[0] if len(complete) == 1 else {}
+
+
+def _split_folders(root: str, folders: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for folder in folders:
+        split = split_name(folder)
+        if split in found:
+            raise SelfsupError(
+                f"{root} has both {found[split]}/ and {folder}/ for one split. Rename one of them."
+            )
+        if split:
+            found[split] = folder
+    if len(found) > 1 or len(found) == len(folders):
+        return found
+    numbered = {split_name(_DECORATION.sub("", folder)): folder for folder in reversed(folders)}
+    if "train" in numbered and len(numbered.keys() - {None}) > 1:  # `train` beside `test1`
+        return {split: found.get(split, folder) for split, folder in numbered.items() if split}
+    # `train` is also a class, beside `car` and `boat`. It is a split if it holds classes itself.
+    if "train" in found and len(folders) <= 4:
+        listed, inner = files.list_folder(os.path.join(root, found["train"]))
+        if len(inner) > 1 and not any(map(names.is_image_name, listed)):
+            return found
+    return _decorated_splits(folders)
+
+
+def read_folder(root: str, settings: DataSettings) -> Dataset:
+    """Arrays and videos count where they outnumber the images, and videos when asked for."""
+    scan = _Scan(settings, names.VIDEO_SUFFIXES if settings.frame_interval else ())
+    layout = scan.layout(root)
+    count = sum(map(len, layout.splits.values()))
+    also = [ending for ending, what in _OPTIONAL.items() if scan.passed[what] > count]
+    return _Scan(settings, [*scan.also, *also]).layout(root) if also else layout
+
+
+def all_images(folder: str, settings: DataSettings) -> ImageSet:
+    """Every image below `folder`, whatever its layout."""
+    return FileSet(_Scan(settings).tree(folder).names, folder, max_pixels=settings.max_pixels)

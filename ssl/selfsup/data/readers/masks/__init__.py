@@ -1,0 +1,1 @@
+"""Readers of mask files. They do not import torch."""

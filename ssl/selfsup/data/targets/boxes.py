@@ -1,0 +1,165 @@
+"""Labelled images, the same whichever format they came from."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from selfsup.errors import SelfsupError
+
+
+class Box(NamedTuple):
+    """One object as a reader found it. `mask` is COCO polygons or a COCO run-length code."""
+
+    label: int
+    corners: tuple[float, float, float, float]
+    crowd: bool = False
+    difficult: bool = False
+    area: float | None = None
+    mask: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImage:
+    """An image and its objects.
+
+    Attributes:
+        size: (width, height) that the coordinates refer to; (0, 0) when it cannot be known.
+        boxes: (K, 4) x1, y1, x2, y2 in pixels, as the file has them: they may overhang the image.
+        labels: (K,) indices into the set's classes.
+        dropped: How many degenerate boxes were left out.
+        group: Equal for images that stay on one side of a hold-out.
+    """
+
+    path: str
+    image_id: int | str
+    size: tuple[int, int]
+    boxes: np.ndarray
+    labels: np.ndarray
+    crowd: np.ndarray
+    difficult: np.ndarray
+    areas: np.ndarray
+    masks: tuple[Any, ...]
+    dropped: int = 0
+    group: int | None = None
+
+    @classmethod
+    def of(
+        cls, path: str, image_id: int | str, size: tuple[int, int], found: Sequence[Box]
+    ) -> LabelledImage:
+        width, height = size if min(size) > 0 else (math.inf, math.inf)
+        kept, areas = [], []
+        for box in found:
+            x1, y1, x2, y2 = box.corners
+            visible = min(x2, width) > max(x1, 0) and min(y2, height) > max(y1, 0)
+            if visible and math.isfinite(x1 + y1 + x2 + y2):
+                kept.append(box)
+                areas.append((x2 - x1) * (y2 - y1) if box.area is None else box.area)
+        return cls(
+            path,
+            image_id,
+            size,
+            boxes=np.array([box.corners for box in kept], np.float64).reshape(-1, 4),
+            labels=np.array([box.label for box in kept], np.int64),
+            crowd=np.array([box.crowd for box in kept], bool),
+            difficult=np.array([box.difficult for box in kept], bool),
+            areas=np.array(areas, np.float64),
+            masks=tuple(box.mask for box in kept),
+            dropped=len(found) - len(kept),
+        )
+
+    @property
+    def counted(self) -> np.ndarray:
+        """Which boxes a detector has to find."""
+        return ~(self.crowd | self.difficult)
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """One split of a detection set. `category_ids` are the file's own ids of `classes`.
+
+    `unlabelled` are the paths of images that lie among the set's but have no annotation yet.
+    """
+
+    images: Sequence[LabelledImage]
+    classes: tuple[str, ...]
+    category_ids: tuple[int, ...]
+    format: str = "coco"
+    source: str = ""
+    split: str = "all"
+    notes: tuple[str, ...] = ()
+    unlabelled: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return [image.path for image in self.images]
+
+    @cached_property
+    def image_ids(self) -> list[int | str]:
+        return [image.image_id for image in self.images]
+
+    @property
+    def name(self) -> str:
+        return self.source if self.split == "all" else f"{self.source} ({self.split})"
+
+    @property
+    def dropped(self) -> int:
+        return sum(image.dropped for image in self.images)
+
+    @property
+    def has_masks(self) -> bool:
+        return any(mask is not None for image in self.images for mask in image.masks)
+
+    def subset(self, indices: Iterable[int], **changes: Any) -> Boxes:
+        return replace(self, images=[self.images[i] for i in indices], **changes)
+
+    def class_counts(self) -> np.ndarray:
+        """Boxes of each class that a detector has to find."""
+        labels = [np.zeros(0, np.int64)] + [image.labels[image.counted] for image in self.images]
+        return np.bincount(np.concatenate(labels), minlength=len(self.classes))
+
+    def digest(self) -> str:
+        """Changes with the images' names and their annotations."""
+        digest = hashlib.sha256(repr(self.classes).encode())
+        for image in self.images:
+            digest.update(os.fsencode(os.path.basename(image.path)))
+            for values in (image.boxes, image.labels, image.crowd, image.difficult, image.areas):
+                digest.update(values.tobytes())
+        return digest.hexdigest()[:16]
+
+    def require_boxes(self, purpose: str) -> None:
+        if not self.class_counts().any():
+            crowd = sum(int(image.crowd.sum()) for image in self.images)
+            difficult = sum(int(image.difficult.sum()) for image in self.images)
+            raise SelfsupError(
+                f"{self.name} has no box to {purpose}: {len(self)} images, 0 ordinary boxes, "
+                f"{crowd} crowd, {difficult} difficult and {self.dropped} degenerate. "
+                "Label some objects, or check the iscrowd and difficult flags."
+            )
+
+
+def class_name(written: str) -> str:
+    """A name without differences that nobody sees, since classes are matched by name."""
+    visible = (" " if unicodedata.category(c) == "Cc" else c for c in written)
+    return unicodedata.normalize("NFC", " ".join("".join(visible).split()))
+
+
+def with_ids_from_names(images: Sequence[LabelledImage]) -> list[LabelledImage]:
+    """Turn the stems in `image_id` into ids: numbers where they are, and paths if they clash."""
+    stems = [os.path.basename(str(image.image_id)) for image in images]
+    ids: list[int | str] = [int(stem) if stem.isdecimal() else stem for stem in stems]
+    if len(set(ids)) < len(ids):
+        root = os.path.commonpath([os.path.dirname(image.path) for image in images])
+        ids = [os.path.relpath(image.path, root) for image in images]
+    return [replace(image, image_id=name) for image, name in zip(images, ids)]
