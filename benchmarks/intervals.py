@@ -20,8 +20,8 @@ from selfsup.evaluation.coco import CocoMAP
 from selfsup.evaluation.detections import DetectionResults
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.leave_one_out import LeaveOneOut
-from selfsup.report.content import RunContent
-from selfsup.report.verdict import judge
+from selfsup.reports.content import RunContent
+from selfsup.reports.verdict import judge
 
 rng = np.random.default_rng(0)
 CENTRES = rng.normal(size=(5, 16))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from selfsup.verbosity import make_callable, with_verbose
+from selfsup.verbosity import with_verbose
 
 __version__ = "0.1.0"
 
@@ -90,6 +90,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-make_callable(importlib.import_module("selfsup.report"), lambda: _load("report"))

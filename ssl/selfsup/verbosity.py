@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 
@@ -25,17 +24,3 @@ def with_verbose(function: Callable[..., Any], default: bool) -> Callable[..., A
     vars(call)["__signature__"] = signature.replace(parameters=parameters)
     call.__module__ = "selfsup"  # where pickle looks for it
     return call
-
-
-def make_callable(package: ModuleType, load: Callable[[], Callable[..., Any]]) -> None:
-    """Let a sub-package serve as the function of the same name, which it would otherwise hide."""
-
-    class CallablePackage(ModuleType):
-        def __call__(self, *arguments: Any, **options: Any) -> Any:
-            return load()(*arguments, **options)
-
-        @property
-        def __signature__(self) -> inspect.Signature:
-            return inspect.signature(load())
-
-    package.__class__ = CallablePackage

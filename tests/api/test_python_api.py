@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import pkgutil
 import re
 import subprocess
 import sys
@@ -57,15 +58,17 @@ def test_a_function_can_be_sent_to_another_process():
     assert pickle.loads(pickle.dumps(selfsup.check)) is selfsup.check
 
 
-def test_report_is_a_function_and_a_package_and_nothing_heavy_loads():
+def test_importing_the_package_loads_nothing_heavy():
     code = """
 import sys, selfsup
 assert not {"torch", "numpy"} & set(sys.modules)
-import selfsup.report.markup
-from selfsup import report
-assert callable(report) and report.markup is sys.modules["selfsup.report.markup"]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_no_module_hides_a_public_name():
+    modules = {module.name for module in pkgutil.iter_modules(selfsup.__path__)}
+    assert not modules & set(selfsup.__all__)
 
 
 def test_the_manual_s_examples(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from selfsup.api.pack import pack
 from selfsup.data.opening import supervised_splits
 from selfsup.data.settings import DataSettings
 from selfsup.engine.hooks.ema import EMAHook
-from selfsup.report.content import RunContent
+from selfsup.reports.content import RunContent
 from selfsup.storage.run_folder import load_last, read_summary
 from selfsup.tasks.scored_split import ScoredSplit
 from tests.tiny import assert_same_state, last_checkpoint, train_tiny, write_classes

@@ -10,8 +10,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from selfsup.report.content import ClassChart, Embedding, Prediction, RunContent, Sample
-from selfsup.report.page import render
+from selfsup.reports.content import ClassChart, Embedding, Prediction, RunContent, Sample
+from selfsup.reports.page import render
 
 HOSTILE = "\"'></title></svg><script>document.title=1</script><b id=planted>&amp; 猫" + "x" * 90
 

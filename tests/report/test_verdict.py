@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from selfsup.engine.validation.gain import Start
 from selfsup.evaluation.outcomes import accuracy, with_intervals
-from selfsup.report.content import RunContent
-from selfsup.report.page import fragment, render
-from selfsup.report.verdict import judge, verdict_of
+from selfsup.reports.content import RunContent
+from selfsup.reports.page import fragment, render
+from selfsup.reports.verdict import judge, verdict_of
 from tests.tiny import train_tiny, write_classes
 
 

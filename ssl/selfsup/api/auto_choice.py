@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.evaluation.outcomes import Difference, Outcomes, compare
-from selfsup.report.auto import render
+from selfsup.reports.auto import render
 from selfsup.storage.auto import Candidate, Search
 
 KEY = "ranking_mAP"

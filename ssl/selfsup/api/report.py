@@ -14,9 +14,9 @@ from selfsup.console import logger
 from selfsup.deploy.loading import open_model
 from selfsup.errors import SelfsupError
 from selfsup.ops.device import pick_device
-from selfsup.report.content import read_run
-from selfsup.report.illustrator import Illustrator
-from selfsup.report.page import render
+from selfsup.reports.content import read_run
+from selfsup.reports.illustrator import Illustrator
+from selfsup.reports.page import render
 from selfsup.storage import auto
 from selfsup.storage.atomic import write_text
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.errors import SelfsupError
-from selfsup.report.verdict import Verdict, verdict_of
+from selfsup.reports.verdict import Verdict, verdict_of
 from selfsup.storage.metrics import read_metrics
 from selfsup.storage.run_folder import holds_run, read_summary
 
@@ -46,6 +46,6 @@ class Run:
         return verdict_of(self.work_dir)
 
     def _repr_html_(self) -> str:
-        from selfsup.report.page import fragment
+        from selfsup.reports.page import fragment
 
         return fragment(self.work_dir)

@@ -28,7 +28,7 @@ from selfsup.ops import ranks
 from selfsup.ops.device import training_device
 from selfsup.ops.distributed import rank, world_size
 from selfsup.registry import MODELS, argument_names
-from selfsup.report.verdict import verdict_of
+from selfsup.reports.verdict import verdict_of
 from selfsup.storage.checkpoint import load_checkpoint
 from selfsup.storage.run_folder import RunFolder, holds_run, load_last, read_summary
 from selfsup.weights.load import weights_name

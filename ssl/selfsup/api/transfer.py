@@ -18,7 +18,7 @@ from selfsup.engine.hooks.build import is_of_type
 from selfsup.errors import SelfsupError, suggest
 from selfsup.evaluation.outcomes import Measured
 from selfsup.evaluation.significance import restored, stored
-from selfsup.report.transfer import Comparison, Row, rows_of
+from selfsup.reports.transfer import Comparison, Row, rows_of
 from selfsup.storage import transfer_folder
 from selfsup.tasks.base import task_of
 from selfsup.weights.starts import find_starts

@@ -21,8 +21,8 @@ import numpy as np
 from selfsup.evaluation import names
 from selfsup.evaluation.collapse import collapse_warning
 from selfsup.evaluation.outcomes import Difference, accuracy
-from selfsup.report.content import Point, RunContent, read_run
-from selfsup.report.markup import number
+from selfsup.reports.content import Point, RunContent, read_run
+from selfsup.reports.markup import number
 
 BETTER, WORSE, CANNOT_TELL = "better", "worse", "cannot tell"
 _SMALLEST_OF_INTEREST = 0.02  # of the full score

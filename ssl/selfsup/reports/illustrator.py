@@ -25,8 +25,8 @@ from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.neighbours import nearest
 from selfsup.evaluation.outcomes import accuracy
 from selfsup.registry import MODELS
-from selfsup.report.content import ClassChart, Prediction, RunContent, Sample
-from selfsup.report.embedding import describe
+from selfsup.reports.content import ClassChart, Prediction, RunContent, Sample
+from selfsup.reports.embedding import describe
 from selfsup.storage.run_folder import load_last
 from selfsup.tasks.base import task_of
 from selfsup.tasks.segmentation.patches import patch_strips

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Sequence
 
 from selfsup.console import duration
-from selfsup.report.content import RunContent
-from selfsup.report.markup import Markup, colour, number, section, swatch, table, tag
+from selfsup.reports.content import RunContent
+from selfsup.reports.markup import Markup, colour, number, section, swatch, table, tag
 from selfsup.storage.flat import flatten
 
 _EACH_END = 15

@@ -9,8 +9,8 @@ from itertools import groupby
 
 import numpy as np
 
-from selfsup.report.content import Point
-from selfsup.report.markup import Markup, number, tag
+from selfsup.reports.content import Point
+from selfsup.reports.markup import Markup, number, tag
 
 _MOST_POINTS = 400
 _MOST_DOTS = 40

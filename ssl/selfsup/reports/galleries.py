@@ -6,8 +6,8 @@ from collections import Counter
 
 import numpy as np
 
-from selfsup.report.content import Embedding, Prediction, RunContent, Sample
-from selfsup.report.markup import Markup, colour, picture, section, swatch, tag
+from selfsup.reports.content import Embedding, Prediction, RunContent, Sample
+from selfsup.reports.markup import Markup, colour, picture, section, swatch, tag
 
 _COLOURED_CLASSES = 10
 _MAP_CELLS = 13

@@ -9,11 +9,11 @@ from importlib import resources
 from typing import Any
 
 from selfsup.evaluation import names
-from selfsup.report import galleries, tables
-from selfsup.report.charts import Line, line_chart
-from selfsup.report.content import RunContent, read_run
-from selfsup.report.markup import Markup, colour, number, section, swatch, table, tag
-from selfsup.report.verdict import Verdict, judge
+from selfsup.reports import galleries, tables
+from selfsup.reports.charts import Line, line_chart
+from selfsup.reports.content import RunContent, read_run
+from selfsup.reports.markup import Markup, colour, number, section, swatch, table, tag
+from selfsup.reports.verdict import Verdict, judge
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _OPEN_CHARTS = 6
@@ -60,7 +60,7 @@ def fragment(folder: str | os.PathLike[str]) -> str:
 
 
 def style() -> str:
-    return resources.files("selfsup.report").joinpath("style.css").read_text("utf-8")
+    return resources.files("selfsup.reports").joinpath("style.css").read_text("utf-8")
 
 
 def _encodable(text: str) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from selfsup.evaluation.arrays import unit_rows
-from selfsup.report.content import Embedding
+from selfsup.reports.content import Embedding
 
 _SHOWN = 6
 _NEIGHBOURS = 5

@@ -7,8 +7,8 @@ from typing import Any
 
 from selfsup.evaluation import names
 from selfsup.evaluation.outcomes import Difference
-from selfsup.report.markup import section, table, tag
-from selfsup.report.page import document
+from selfsup.reports.markup import section, table, tag
+from selfsup.reports.page import document
 from selfsup.storage.auto import Candidate, Search
 
 
