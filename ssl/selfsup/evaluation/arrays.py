@@ -78,13 +78,6 @@ def label_ranks(scores: Tensor, labels: Tensor) -> Tensor:
     return scores.shape[1] - 1 - (scores < scores.gather(1, labels[:, None])).sum(1)
 
 
-def top_k(ranks: Tensor, k: int, classes: int, groups: np.ndarray | None = None) -> Outcomes:
-    """Top-k accuracy in percent, from `label_ranks`."""
-    if classes < k:
-        warn_once(f"There are only {classes} classes, so top-{k} accuracy is top-{classes}: 100.")
-    return accuracy((ranks < k).cpu(), groups)
-
-
 def average_precision(scores: Tensor, truth: Tensor, eleven_points: bool = True) -> float:
     """One class's AP, 0 to 1; NaN without positives. `truth`: 1 present, 0 absent, -1 ignore.
 

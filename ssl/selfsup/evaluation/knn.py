@@ -129,8 +129,8 @@ class KNN(NeighbourEvaluator):
             suffix = "" if k == self.ks[0] else f"_k{k}"
             if bank_labels.ndim == 1:
                 ranks = self.ranks(found, bank_labels, data, k)
-                scores[f"knn_top1{suffix}"] = arrays.top_k(ranks, 1, classes, groups)
-                scores[f"knn_top5{suffix}"] = arrays.top_k(ranks, 5, classes, groups)
+                scores[f"knn_top1{suffix}"] = accuracy(ranks < 1, groups)
+                scores[f"knn_top5{suffix}"] = accuracy(ranks < 5, groups)
             else:
                 votes = torch.cat(list(self.votes(found, bank_labels, k, classes)))
                 truth = both_labels(self, data, multi_label=True)[1]

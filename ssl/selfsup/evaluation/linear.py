@@ -71,9 +71,7 @@ class LinearProbe(Evaluator):
         ranks, cost = self._fit_and_rank(
             data.bank, labels, data.queries, truth, classes, data.device
         )
-        tops = {
-            f"linear_top{k}": arrays.top_k(ranks, k, classes, data.query_groups) for k in (1, 5)
-        }
+        tops = {f"linear_top{k}": accuracy(ranks.cpu() < k, data.query_groups) for k in (1, 5)}
         return Measured({**tops, "linear_cost": cost})
 
     @torch.no_grad()

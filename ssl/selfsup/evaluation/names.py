@@ -1,32 +1,99 @@
-"""What the names of scores mean. Any of them may follow a prefix that ends in a slash."""
+"""What the keys of scores mean, and which of them are shown to people.
+
+A key may follow a prefix that ends in a slash, such as `val/` or a hook's name. The words are in
+one table because reports name the scores in a run's logs without building its evaluators.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 # The most telling first: a run is judged by the first of these that it has.
 LABELLED = (
     *("knn_loo_top1", "knn_top1", "knn_loo_mAP", "knn_mAP", "bbox_mAP", "mIoU", "head0_top1"),
-    *(
-        "head0_mAP",
-        "linear_cv_top1",
-        "linear_top1",
-        "patch_knn_mIoU",
-        "box_knn_top1",
-        "bbox_mAP_50",
-        "bbox_mAP_75",
-    ),
-    *("segm_mAP", "voc_mAP", "balanced_accuracy", "svm_mAP", "fewshot_top1", "online_top1"),
+    *("head0_mAP", "linear_cv_top1", "linear_top1", "patch_knn_mIoU", "box_knn_top1"),
+    *("bbox_mAP_50", "bbox_mAP_75", "segm_mAP", "voc_mAP", "balanced_accuracy", "svm_mAP"),
+    *("fewshot_top1", "online_top1"),
 )
 LABEL_FREE = (
     *("teacher_agreement", "rankme", "view_match", "lidar"),
     *("spread", "uniformity", "alignment"),
 )
 LESS_IS_BETTER = ("uniformity", "alignment")
+
+# A pattern of keys, and their words. The first pattern that matches the whole key counts.
+_PERCENTAGES = {
+    r"(head0_)?top1": "accuracy",
+    r"(head0_)?top(\d+)": r"top-\2 accuracy",
+    r"(head0_)?mAP": "mean average precision",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "mean F1",
+    "calibration_error": "calibration error",
+    "knn_top1": "nearest-neighbour accuracy",
+    "knn_top5": "nearest-neighbour top-5 accuracy",
+    "knn_mAP": "nearest-neighbour mAP",
+    "knn_loo_top1": "nearest-neighbour accuracy on all labels",
+    "knn_loo_mAP": "nearest-neighbour mAP on all labels",
+    "ranking_mAP": "same-class retrieval mAP",
+    r"recall_at_(\d+)": r"recall in the nearest \1",
+    r".+_index_recall": "recall of the approximate search",
+    "(linear|probe)_top1": "linear-probe accuracy",
+    "linear_top5": "linear-probe top-5 accuracy",
+    "linear_cv_top1": "cross-validated linear-probe accuracy",
+    "online_top1": "online linear-probe accuracy",
+    "selftrain_top1": "self-training accuracy",
+    "svm_top1": "SVM accuracy",
+    "svm_mAP": "SVM mAP",
+    "fewshot_top1": "few-shot accuracy",
+    "box_knn_top1": "nearest-neighbour accuracy on boxes",
+    "box_knn_top5": "nearest-neighbour top-5 accuracy on boxes",
+    "box_knn_balanced": "balanced nearest-neighbour accuracy on boxes",
+    "mIoU": "mean IoU",
+    "mDice": "mean Dice",
+    "pixel_accuracy": "pixel accuracy",
+    "patch_knn_mIoU": "nearest-patch mean IoU",
+    "class_top1_(.+)": r"nearest-neighbour accuracy of \1",
+    "class_(IoU|Dice|AP|precision|recall)_(.+)": r"\1 of \2",
+    "class_f1_(.+)": r"F1 of \1",
+    "teacher_agreement": "agreement with the teacher",
+    "view_match": "share of views matched",
+}
+_OTHERS = {
+    "bbox_mAP": "box mAP",
+    "segm_mAP": "mask mAP",
+    "voc_mAP": "VOC box mAP",
+    r"bbox_AR_(\d+)": r"box recall at \1 per image",
+    r"segm_AR_(\d+)": r"mask recall at \1 per image",
+    "bbox_AR": "box recall",
+    "segm_AR": "mask recall",
+    "bbox_AP_(.+)": r"box AP of \1",
+    "segm_AP_(.+)": r"mask AP of \1",
+    "voc_AP_(.+)": r"VOC box AP of \1",
+    "linear_cost": "linear probe's C",
+    "kmeans_nmi": "k-means mutual information",
+    "kmeans_ari": "k-means Rand index",
+    "rankme": "effective rank",
+    "lidar": "effective rank across views",
+    "spread": "feature spread",
+    "uniformity": "feature uniformity",
+    "alignment": "distance between views",
+}
+# Variants of the keys above. `{}` stands for the words of the `base` key.
+_VARIANTS = {
+    r"(?P<base>.+)_k(\d+)": r"{} with \2 neighbours",
+    r"(?P<base>.+)_s(\d+)": r"{} with \2 shots",
+    r"(?P<base>.+)_(50|75)": r"{} at IoU 0.\2",
+    r"(?P<base>.+)_s": "{} on small objects",
+    r"(?P<base>.+)_m": "{} on medium objects",
+    r"(?P<base>.+)_l": "{} on large objects",
+    r"(?P<base>.+)_11point": "11-point {}",
+    r"(?P<base>.+)_std": "standard deviation of {}",
+    r"head(\d+)_(?P<base>.+)": r"{} of head \1",
+}
 # The start of the keys that score one class: what they measure, and their highest value.
 PER_CLASS = {
-    "class_top1_": ("kNN accuracy in percent", 100),
+    "class_top1_": ("Nearest-neighbour accuracy in percent", 100),
     "bbox_AP_": ("Box AP", 1),
     "segm_AP_": ("Mask AP", 1),
     "voc_AP_": ("VOC AP", 1),
@@ -36,6 +103,40 @@ PER_CLASS = {
 _OF_ONE_CLASS = re.compile(f"(.+/)?({'|'.join(PER_CLASS)})")
 _OF_A_HEAD = re.compile(r"head\d+_.+|mIoU|(bbox|segm|voc)_mAP.*")
 _DETAIL = re.compile("(.+)_(low|high|gain|gain_error|units|images)")
+_TOP_5 = re.compile(r"(.+[/_])?top5(_k\d+)?")
+
+
+def _look_up(name: str) -> tuple[str, str] | None:
+    """The words and the unit of a key without a prefix. None for a key that is not ours."""
+    for table, symbol in ((_PERCENTAGES, "%"), (_OTHERS, "")):
+        for pattern, words in table.items():
+            if match := re.fullmatch(pattern, name):
+                return match.expand(words), symbol
+    for pattern, words in _VARIANTS.items():
+        if (match := re.fullmatch(pattern, name)) and (base := _look_up(match["base"])):
+            return match.expand(words).format(base[0]), base[1]
+    return None
+
+
+def in_words(key: str) -> str:
+    """`knn_top1` is `nearest-neighbour accuracy`. A key of a user's evaluator stays as it is."""
+    hook, _, name = key.removeprefix("val/").rpartition("/")
+    found = _look_up(name)
+    if found is None:
+        return key.removeprefix("val/")
+    return f"{hook}: {found[0]}" if hook else found[0]
+
+
+def with_key(key: str) -> str:
+    """`nearest-neighbour accuracy (knn_top1)`, for the first time that a score is named."""
+    words, key = in_words(key), key.removeprefix("val/")
+    return key if words == key else f"{words} ({key})"
+
+
+def unit(key: str) -> str:
+    """`%` for a percentage, and otherwise nothing."""
+    found = _look_up(key.rpartition("/")[2])
+    return found[1] if found else ""
 
 
 def importance(key: str) -> int:
@@ -53,11 +154,23 @@ def is_of_a_head(key: str) -> bool:
     return bool(_OF_A_HEAD.fullmatch(key.rpartition("/")[2]))
 
 
-def main_keys(keys: Iterable[str]) -> list[str]:
-    """`keys` less those of one class, and less those that only qualify another of them."""
-    known = dict.fromkeys(keys)
-    details = {key for key in known if (match := _DETAIL.fullmatch(key)) and match[1] in known}
-    return [key for key in known if key not in details and not _OF_ONE_CLASS.match(key)]
+def printed_keys(scores: Mapping[str, float]) -> list[str]:
+    """The keys worth a line of their own.
+
+    Left out are those that qualify another, such as `KEY_low`, and a top-5 accuracy of 100, which
+    is what every model scores on five classes or fewer.
+    """
+    return [
+        key
+        for key, value in scores.items()
+        if not ((detail := _DETAIL.fullmatch(key)) and detail[1] in scores)
+        and not (_TOP_5.fullmatch(key) and value == 100)
+    ]
+
+
+def main_keys(scores: Mapping[str, float]) -> list[str]:
+    """`printed_keys` without the scores of single classes."""
+    return [key for key in printed_keys(scores) if not _OF_ONE_CLASS.match(key)]
 
 
 def shown(scores: Mapping[str, float], key: str) -> str:

@@ -97,8 +97,13 @@ class RunContent:
     patches: list[np.ndarray] = field(default_factory=list)
 
     def logged(self, prefix: str) -> list[str]:
-        """The keys that start with `prefix`, as they first appear, less details of others."""
-        return names.main_keys(key for row in self.rows for key in row if key.startswith(prefix))
+        """The main keys that start with `prefix`, in the order in which they first appear."""
+        lowest: dict[str, float] = {}
+        for row in self.rows:
+            for key in row:
+                if key.startswith(prefix):
+                    lowest[key] = min(lowest.get(key, math.inf), _number(row[key]))
+        return names.main_keys(lowest)
 
     def series(self, key: str) -> list[Point]:
         # A line's `epoch` is the one it falls in, so the lines that end an epoch show its length.
