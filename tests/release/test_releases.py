@@ -1,9 +1,6 @@
 """What a release stored opens today, and a program written against it still runs."""
 
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,33 +8,12 @@ import torch
 
 import selfsup
 from tests.detection_sets import coco_set
+from tests.release.installing import install, run_program
 from tests.tiny import last_checkpoint, write_splits
 
 RELEASES = ["ab7225c"]
 
-HERE = Path(__file__).parent
 TODAY = Path(selfsup.__file__).parents[1]
-
-
-def run_program(package, folder, *steps):
-    done = subprocess.run(
-        [sys.executable, HERE / "program.py", *steps],
-        cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(package)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-
-
-def install(commit, target):
-    """The source tree is the installed package: nothing in it is compiled."""
-    archive = subprocess.run(
-        ["git", "archive", commit, "ssl", "configs"], cwd=HERE.parents[1], capture_output=True
-    )
-    assert archive.returncode == 0, f"{commit} is not in this clone: git fetch --unshallow"
-    subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
-    return target / "ssl"
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -47,9 +23,9 @@ def stored(request, tmp_path_factory):
     write_splits(folder / "images")
     coco_set(folder / "boxes")
     release = install(request.param, tmp_path_factory.mktemp("release"))
-    run_program(release, folder, "store", "pause", "observe")
+    run_program("program.py", release, folder, "store", "pause", "observe")
     then = torch.load(folder / "observed.pt", weights_only=False)
-    run_program(TODAY, folder, "observe", "resume")
+    run_program("program.py", TODAY, folder, "observe", "resume")
     return folder, then, torch.load(folder / "observed.pt", weights_only=False)
 
 
@@ -81,7 +57,7 @@ def test_run_folders_reopen(stored):
 def test_the_program_runs_today_and_learns_the_same_without_weights(stored, tmp_path):
     for name in ("images", "boxes"):
         shutil.copytree(stored[0] / name, tmp_path / name)
-    run_program(TODAY, tmp_path, "store")
+    run_program("program.py", TODAY, tmp_path, "store")
     for name in ("convnet", "own", "momentum"):
         now, then = (last_checkpoint(at / name)["state_dict"] for at in (tmp_path, stored[0]))
         torch.testing.assert_close(now, then, rtol=1e-4, atol=1e-6)

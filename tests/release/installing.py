@@ -1,0 +1,30 @@
+"""Unpacking a release from this clone's history, and running programs on it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def install(commit, target):
+    """The source tree is the installed package: nothing in it is compiled."""
+    archive = subprocess.run(
+        ["git", "archive", commit, "ssl", "configs"], cwd=HERE.parents[1], capture_output=True
+    )
+    assert archive.returncode == 0, f"{commit} is not in this clone: git fetch --unshallow"
+    subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
+    return target / "ssl"
+
+
+def run_program(program, package, folder, *arguments):
+    """Run a program of this folder in `folder`, with the selfsup that lies in `package`."""
+    done = subprocess.run(
+        [sys.executable, HERE / program, *arguments],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(package)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
