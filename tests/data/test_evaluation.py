@@ -7,15 +7,25 @@ from PIL import Image
 from sklearn.metrics import top_k_accuracy_score
 from torchvision import transforms
 
-from selfsup.data.batches.evaluation import EvaluationSet, center_view
+from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.images import ArraySet
 from selfsup.data.opening import open_images
+from selfsup.data.pixels.resize import center_view
 from selfsup.data.settings import DataSettings
+from selfsup.engine.validation.own_scores import OwnScores
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 from tests.data.pictures import class_folders, picture, write_images
 
 SMALL = Preprocessing(image_size=14, crop_ratio=0.875)
+
+
+def evaluate(dataset, scores, **eval_param):
+    """What ValidateHook reports for a model that gives these scores."""
+    model = torch.nn.Linear(1, 1)
+    model.forward = lambda **_: {"head0": scores}
+    options = dict(logger=None, batch_size=len(dataset), workers=0, shared=False)
+    return dict(OwnScores(dataset, eval_param=eval_param, **options).run(model))
 
 
 @given(st.integers(6, 90), st.integers(6, 90), st.booleans())
@@ -71,7 +81,7 @@ def test_an_unreadable_image_is_an_error_unless_allowed(tmp_path, cache_mb):
     assert torch.equal(batch["inputs"], strict.batch([0, 2])["inputs"])
     assert [path for path, _ in batch["skipped"]] == [f"{tmp_path}/a/1.png"]
     assert lenient.batch([1])["inputs"].shape == (0, 3, 14, 14)
-    assert lenient.evaluate(torch.eye(2), "head0", topk=1) == {"head0_top1": 100}
+    assert evaluate(lenient, torch.eye(2), topk=1) == {"head0_top1": 100}
 
 
 def scored(labels, classes):
@@ -81,19 +91,20 @@ def scored(labels, classes):
 def test_top_k_agrees_with_scikit_learn():
     labels, scores = np.arange(80) % 8, np.random.default_rng(0).normal(size=(80, 8))
     dataset = scored(labels, "abcdefgh")
-    assert dataset.evaluate(torch.from_numpy(scores), "head0", topk=(1, 5, 20)) == pytest.approx(
+    assert evaluate(dataset, torch.from_numpy(scores), topk=(1, 5, 20)) == pytest.approx(
         {
             "head0_top1": 100 * top_k_accuracy_score(labels, scores, k=1),
             "head0_top5": 100 * top_k_accuracy_score(labels, scores, k=5),
             "head0_top20": 100,
         }
     )
-    assert dataset.evaluate(torch.full((80, 8), torch.nan), "x")["x_top5"] == 0
+    assert evaluate(dataset, torch.full((80, 8), torch.nan))["head0_top5"] == 0
     with pytest.raises(SelfsupError, match="each of the 80 images"):
-        dataset.evaluate(torch.zeros(79, 8), "head0")
+        evaluate(dataset, torch.zeros(79, 8))
 
 
 def test_several_labels_give_map_without_the_ignored():
     dataset = scored(np.array([[1, 0], [-1, 1], [0, 0]], np.int8), "ab")
     scores = torch.tensor([[0.5, 0.9], [0.9, 0.5], [0.1, 0.1]])
-    assert dataset.evaluate(scores, "head0") == {"head0_mAP": 75}
+    assert evaluate(dataset, scores) == {"head0_mAP": 75}
+    assert np.isnan(evaluate(dataset, scores * torch.nan)["head0_mAP"])

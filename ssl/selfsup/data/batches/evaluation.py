@@ -1,9 +1,8 @@
-"""Images as a model is scored on them: resized, centre-cropped and never replaced."""
+"""Images as a model is scored on them: resized and centre-cropped, with no augmentation."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,6 @@ from selfsup.data.store.cache import cached
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 
-__all__ = ["EvaluationSet", "center_view"]
-
 
 class EvaluationSet(BatchSet):
     """Batches of `inputs`, `index` and, for labelled images, `labels`.
@@ -30,11 +27,9 @@ class EvaluationSet(BatchSet):
     def __init__(
         self,
         images: ImageSet,
-        preprocessing: Preprocessing | Mapping[str, Any],
+        preprocessing: Preprocessing,
         settings: DataSettings | None = None,
     ) -> None:
-        if isinstance(preprocessing, Mapping):
-            preprocessing = Preprocessing.from_dict(preprocessing)
         self.preprocessing, self.settings = preprocessing, settings or DataSettings()
         self.images = cached(
             images.in_format(preprocessing.pixels), resize_side(preprocessing), self.settings
@@ -84,61 +79,3 @@ class EvaluationSet(BatchSet):
                     ) from None
                 skipped.append((self.images.path(index), error.reason))
         return pixels[: len(kept)], np.array(kept, dtype=np.int64)
-
-    def evaluate(
-        self,
-        results: torch.Tensor,
-        keyword: str,
-        logger: Any = None,
-        topk: int | Sequence[int] = (1, 5),
-    ) -> dict[str, float]:
-        """Top-k accuracy in percent of (N, classes) scores, in OpenSelfSup's form.
-
-        With several labels an image, the one score is `{keyword}_mAP`.
-        """
-        if keyword == "features":
-            raise SelfsupError(
-                "This model gives features, not class scores, so it has no accuracy of its own. "
-                "Give ValidateHook evaluators=['KNN'] in place of `dataset`."
-            )
-        scores = torch.as_tensor(results).detach().float().cpu()
-        labels = torch.from_numpy(self._labels_for(len(scores)))
-        if scores.ndim != 2 or len(scores) != len(labels):
-            raise SelfsupError(
-                f"'{keyword}' has shape {tuple(scores.shape)}, but scoring needs one row of "
-                f"class scores for each of the {len(labels):,} images."
-            )
-        if labels.ndim == 2:
-            values = {f"{keyword}_mAP": mean_average_precision(scores.numpy(), labels.numpy())}
-        else:
-            ks = [topk] if isinstance(topk, int) else list(topk)
-            hits = scores.topk(min(max(ks), scores.shape[1])).indices == labels[:, None]
-            hits &= ~scores.isnan().any(dim=1, keepdim=True)
-            values = {f"{keyword}_top{k}": 100 * int(hits[:, :k].sum()) / len(hits) for k in ks}
-        if isinstance(logger, logging.Logger):  # the hook prints the scores it is handed
-            logger.debug(", ".join(f"{key}: {value:.2f}" for key, value in values.items()))
-        return values
-
-    def _labels_for(self, rows: int) -> np.ndarray:
-        if self.labels is None:
-            raise SelfsupError("Accuracy needs labels, and these images have none.")
-        if rows == len(self) or not self.settings.skip_unreadable_val:
-            return self.labels
-        # Workers left the unreadable images out, and cannot tell this process which they were.
-        chunks = np.array_split(np.arange(len(self)), len(self) // 256 + 1)
-        return self.labels[np.concatenate([self._one_by_one(part, [])[1] for part in chunks])]
-
-
-def mean_average_precision(scores: np.ndarray, labels: np.ndarray) -> float:
-    from sklearn.metrics import average_precision_score
-
-    if scores.shape != labels.shape:
-        raise SelfsupError(f"Got scores for {scores.shape[1]} classes, not {labels.shape[1]}.")
-    if not np.isfinite(scores).all() or not (labels == 1).any():
-        return float("nan")
-    per_class = [
-        average_precision_score(truth[truth >= 0], score[truth >= 0])
-        for truth, score in zip(labels.T, scores.T)
-        if (truth == 1).any()
-    ]
-    return 100 * float(np.mean(per_class))

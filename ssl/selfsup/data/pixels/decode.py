@@ -18,21 +18,11 @@ from PIL import Image
 from selfsup.console import warn_once
 from selfsup.data.pixels import dicom
 from selfsup.data.pixels.levels import to_levels, to_picture
-from selfsup.data.pixels.picture import JPEG_START, Picture, decode_jpeg, strict_and_quiet, to_rgb
+from selfsup.data.pixels.picture import JPEG_START, Picture, decode_jpeg, strict_and_quiet
 from selfsup.data.pixels.raster import WHOLE, ArrayFile, Bands, Box, Raster, Refused, check_size
 from selfsup.data.pixels.tiff import open_tiff
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, PixelFormat
-
-__all__ = [
-    "MAX_PIXELS",
-    "UnreadableImage",
-    "decode",
-    "image_size",
-    "read_bands",
-    "read_file",
-    "to_rgb",
-]
 
 MAX_PIXELS = 500_000_000
 

@@ -14,9 +14,9 @@ from selfsup.console import progress
 from selfsup.data.dataset import UNSPLIT, Dataset
 from selfsup.data.images import ImageSet
 from selfsup.data.names import class_order, split_name
-from selfsup.data.pixels.decode import UnreadableImage, decode, is_plain, read_bands, to_rgb
+from selfsup.data.pixels.decode import UnreadableImage, decode, is_plain, read_bands
 from selfsup.data.pixels.levels import to_picture
-from selfsup.data.pixels.picture import is_deep_grey
+from selfsup.data.pixels.picture import is_deep_grey, to_rgb
 from selfsup.data.pixels.raster import Bands, name_axes
 from selfsup.data.targets.labels import Labels
 from selfsup.errors import SelfsupError

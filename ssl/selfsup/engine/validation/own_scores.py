@@ -22,6 +22,8 @@ from selfsup.ops import ranks
 from selfsup.ops.device import device_of
 from selfsup.tasks.collect import join, own_rows
 
+_INDEX = ""  # the key under which the indices of the readable images travel with the outputs
+
 
 class _Samples(BatchSet):
     """A plain torch Dataset, batched."""
@@ -70,28 +72,30 @@ class OwnScores:
         workers: int | None,
         shared: bool,
     ) -> None:
-        if not callable(getattr(dataset, "evaluate", None)):
+        self._held_out = isinstance(dataset, EvaluationSet) and not hasattr(dataset, "evaluate")
+        evaluate = self._score_classes if self._held_out else getattr(dataset, "evaluate", None)
+        if not callable(evaluate):
             raise SelfsupError(
                 f"ValidateHook's dataset, a {type(dataset).__name__}, has no "
                 "evaluate(results, keyword, logger) method. Add one, or use `evaluators`."
             )
         try:
-            inspect.signature(dataset.evaluate).bind(None, keyword="", logger=logger, **eval_param)
+            inspect.signature(evaluate).bind(None, keyword="", logger=logger, **eval_param)
         except TypeError as error:
             raise SelfsupError(
                 f"ValidateHook cannot call {type(dataset).__name__}.evaluate(results, keyword, "
                 f"logger, **eval_param): {error}."
             ) from None
+        self._evaluate, self._readable = evaluate, np.arange(len(dataset))
         if len(dataset) == 0:
             raise SelfsupError("ValidateHook's dataset is empty.")
         self.dataset, self.eval_param, self.logger = dataset, eval_param, logger
         self.batch_size, self.workers, self.shared = batch_size or 128, workers, shared
 
     def run(self, model: Any) -> dict[str, float]:
-        ours = getattr(type(self.dataset), "evaluate", None) is EvaluationSet.evaluate
-
         def forward(batch: Any) -> dict[str, Tensor]:
-            return {**_call_in_test_mode(model, batch), **({"": batch["index"]} if ours else {})}
+            index = {_INDEX: batch["index"]} if self._held_out else {}
+            return {**_call_in_test_mode(model, batch), **index}
 
         rows = own_rows(
             self.dataset if isinstance(self.dataset, BatchSet) else _Samples(self.dataset),
@@ -102,23 +106,35 @@ class OwnScores:
             shared=self.shared,
         )
         outputs = join(rows)
-        read = outputs.pop("") if ours and outputs else None
+        if _INDEX in outputs:
+            self._readable = outputs.pop(_INDEX).numpy()
         scores = Measured()
         with ranks.together():
             for name, results in outputs.items():
-                found = self.dataset.evaluate(
-                    results, keyword=name, logger=self.logger, **self.eval_param
-                )
+                found = self._evaluate(results, keyword=name, logger=self.logger, **self.eval_param)
                 scores |= found or {}
-                if read is not None and all(map(math.isfinite, found.values())):
-                    scores |= self._outcomes(name, results, read.numpy())
         return scores
 
-    def _outcomes(self, name: str, results: Tensor, read: np.ndarray) -> dict[str, Outcomes]:
-        """What our own data set has just reported, image by image."""
-        labels, groups = torch.from_numpy(self.dataset.labels[read]), self.dataset.images.groups
-        topk = np.atleast_1d(self.eval_param.get("topk", (1, 5))).tolist()
-        found = class_outcomes(
-            results.float(), labels, None if groups is None else groups[read], topk
-        )
-        return {f"{name}_{key}": outcomes for key, outcomes in found.items()}
+    def _score_classes(
+        self, results: Tensor, keyword: str, logger: Any = None, topk: Any = (1, 5)
+    ) -> Mapping[str, Outcomes | float]:
+        """The `evaluate` of HeldOutImages: top-k accuracy, or mAP with several labels an image."""
+        if keyword == "features":
+            raise SelfsupError(
+                "This model gives features, not class scores, so it has no accuracy of its own. "
+                "Give ValidateHook evaluators=['KNN'] in place of `dataset`."
+            )
+        if self.dataset.labels is None:
+            raise SelfsupError("Accuracy needs labels, and these images have none.")
+        labels = torch.from_numpy(self.dataset.labels[self._readable])
+        if results.ndim != 2 or results.shape[: labels.ndim] != labels.shape:
+            raise SelfsupError(
+                f"'{keyword}' has shape {tuple(results.shape)}, but scoring needs a score for "
+                f"each class for each of the {len(labels):,} images."
+            )
+        if labels.ndim == 2 and not results.isfinite().all():
+            return {f"{keyword}_mAP": math.nan}
+        groups = self.dataset.images.groups
+        groups = None if groups is None else groups[self._readable]
+        found = class_outcomes(results.float(), labels, groups, np.atleast_1d(topk).tolist())
+        return {f"{keyword}_{key}": outcomes for key, outcomes in found.items()}
