@@ -37,5 +37,4 @@ def test_only_tasks_know_the_classes_of_their_models(graph):
     own = {name for name in own if name.startswith("selfsup.tasks.")}
     own |= {"selfsup.tasks.detection.detector", "selfsup.models.classifier"}
     askers = {name for module in own for name in graph.find_modules_that_directly_import(module)}
-    askers.remove("selfsup.methods")  # it only offers Classifier under its first import path
     assert {name for name in askers if not name.startswith("selfsup.tasks.")} == set()

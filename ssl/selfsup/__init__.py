@@ -9,8 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from selfsup.verbosity import with_verbose
-
-__version__ = "0.1.0"
+from selfsup.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from selfsup.api.auto import auto as auto

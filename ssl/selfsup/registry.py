@@ -129,14 +129,17 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], w
         raise SelfsupError(f"Cannot build {what}: {error}.") from None
 
 
-# Each task's task.py imports what registers with it.
-_TASKS = sorted(
-    f"tasks.{p.parent.name}.task" for p in Path(__file__).parent.glob("tasks/*/task.py")
-)
+def _modules(pattern: str) -> list[str]:
+    """The dotted names of the package's files that match `pattern`."""
+    root = Path(__file__).parent
+    return sorted(".".join(p.relative_to(root).with_suffix("").parts) for p in root.glob(pattern))
+
+
+_TASKS = _modules("tasks/*/task.py")  # each imports what registers with its task
 
 # Checkpoints name types from these two, so they inherit nothing.
 BACKBONES = Registry("backbone", ["backbones"])
-MODELS = Registry("model", ["methods", *_TASKS])
+MODELS = Registry("model", [*_modules("methods/[!_]*.py"), *_TASKS])
 TASKS = Registry("task", _TASKS)
 
 DATASETS = Registry(
@@ -146,7 +149,7 @@ DATASETS = Registry(
 )
 TRANSFORMS = Registry("transform", ["data.views"], roots.TRANSFORMS)
 EVALUATORS = Registry("evaluator", ["evaluation", *_TASKS])
-HOOKS = Registry("hook", ["engine.hooks", *_TASKS], roots.HOOKS)
+HOOKS = Registry("hook", [*_modules("engine/hooks/[!_]*.py"), *_TASKS], roots.HOOKS)
 LOOPS = Registry("loop", ["engine.loops"], roots.LOOPS)
 OPTIMIZERS = Registry("optimizer", ["engine.optimization"], roots.OPTIMIZERS)
 PARAM_SCHEDULERS = Registry("schedule", ["engine.schedules"], roots.PARAM_SCHEDULERS)

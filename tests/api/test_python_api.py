@@ -12,6 +12,7 @@ import pytest
 
 import selfsup
 from selfsup.cli.main import main
+from selfsup.tasks.base import task_of
 from tests.detection_sets import scenes, write_voc
 from tests.test_docs import ROOT, blocks, commands
 from tests.tiny import train_tiny, write_classes
@@ -86,5 +87,7 @@ def test_the_manual_s_examples(tmp_path, monkeypatch):
     Path("mine.py").write_text(config)
     assert [main(words) for words in commands(page)] == [0, 0]
     assert "val/mean_norm" in Path("work_dirs/mine/metrics.jsonl").read_text()
-    assert selfsup.MODELS.build(dict(type="Meter", backbone="convnet")).task.kind == "light meter"
+    assert (
+        task_of(selfsup.MODELS.build(dict(type="Meter", backbone="convnet"))).kind == "light meter"
+    )
     assert all(re.search(rf"`{name}[`(]", page.read_text()) for name in selfsup.__all__)

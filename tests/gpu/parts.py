@@ -21,7 +21,7 @@ import selfsup
 from selfsup.deploy import libraries
 from selfsup.deploy.onnx_model import OnnxModel
 from selfsup.deploy.samples import sample_pictures
-from selfsup.engine import runner as runner_module
+from selfsup.engine import base_runner
 from selfsup.engine.strategy import Replicated, Sharded
 from selfsup.ops.device import to_device
 from selfsup.storage.recipes import recipes
@@ -141,13 +141,13 @@ def collectives(setup):
         reference = setup.train("dino", f"plain-{strategy.__name__}", EXACT)
         store = f"file://{setup.folder / strategy.__name__}"
         dist.init_process_group(backend, init_method=store, rank=0, world_size=1)
-        usual, runner_module.strategy_type = runner_module.strategy_type, lambda _: strategy
+        usual, base_runner.strategy_type = base_runner.strategy_type, lambda _: strategy
         try:
             run = setup.train(
                 "dino", strategy.__name__, {**EXACT, "activation_checkpointing": True}
             )
         finally:
-            runner_module.strategy_type = usual
+            base_runner.strategy_type = usual
             dist.destroy_process_group()
         return agree(run, reference, 1e-3, 0.05)
 

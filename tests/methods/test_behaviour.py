@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfsup.errors import SelfsupError
 from selfsup.methods import MomentumMethod, distill
-from selfsup.methods.distill import FrozenTeacher
+from selfsup.methods.distill_teacher import FrozenTeacher
 from selfsup.methods.simclr import nt_xent
 from selfsup.models.build import build_backbone
 from selfsup.ops.lars import LARS

@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import log_loss
 
 from selfsup.errors import SelfsupError
-from selfsup.methods import Classifier
+from selfsup.models.classifier import Classifier
 from tests.methods.tiny import CONVNET, views
 
 IMAGES, LABELS = views("SimCLR", 6)[0], torch.tensor([0, 1, 2, 2, 1, 0])

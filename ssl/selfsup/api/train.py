@@ -18,7 +18,7 @@ from selfsup.api.compose import add_hooks, compose
 from selfsup.api.config import ConfigSource, check
 from selfsup.api.run import Run as Run
 from selfsup.console import duration, forget_warnings, logger
-from selfsup.engine.hooks.build import is_of_type
+from selfsup.engine.hooks.build import build_hooks, is_of_type
 from selfsup.engine.resume import adopt
 from selfsup.engine.runner import Runner
 from selfsup.engine.signals import Interrupted
@@ -137,7 +137,7 @@ def _execute(
         if checkpoint is not None:
             adopt(config, checkpoint, world_size())
         _require_inputs(config)
-        runner = Runner(config, device, checkpoint, source, began)
+        runner = Runner(config, device, build_hooks(config, checkpoint, began), checkpoint, source)
         del checkpoint
         runner.train()
         run = ranks.from_first(lambda: _conclude(runner))

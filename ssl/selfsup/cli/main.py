@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_overview())
         return 0 if arguments else 2
     if arguments[0] == "--version":
-        from selfsup import __version__
+        from selfsup.version import __version__
 
         print(f"selfsup {__version__}")
         return 0

@@ -32,7 +32,7 @@ def open_model(
     if is_onnx(weights):
         return OnnxModel(weights, device=device, image_size=image_size)
     model = load_model(weights).to(pick_device(device))
-    return TorchModel(model.task, model, image_size, str(weights))
+    return TorchModel(task_of(model), model, image_size, str(weights))
 
 
 def open_for(

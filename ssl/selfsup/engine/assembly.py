@@ -18,9 +18,9 @@ from selfsup.data.formats import continuing
 from selfsup.data.settings import DataSettings
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.engine import adapting
+from selfsup.engine.amp import choose_precision
 from selfsup.engine.batching import build_loader
 from selfsup.engine.randomness import seed_globally
-from selfsup.engine.training_data import TrainingData
 from selfsup.errors import SelfsupError
 from selfsup.models.build import (
     FAMILIES,
@@ -32,6 +32,7 @@ from selfsup.models.build import (
 )
 from selfsup.models.channels import fit_channels
 from selfsup.models.model import Model
+from selfsup.models.training_data import TrainingData
 from selfsup.ops import ranks
 from selfsup.ops.distributed import rank
 from selfsup.registry import BACKBONES, DATASETS, MODELS, argument_names
@@ -119,7 +120,17 @@ def assemble(
         logger.info(f"The backbone starts from {config['weights']}.")
     if type(model).meet_data is not Model.meet_data:
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        model.meet_data(TrainingData(config, data, loader, model, device, checkpoint is not None))
+        images = TrainingData(
+            config,
+            data,
+            loader,
+            preprocessing=model.preprocessing,
+            normalize=model.normalize,
+            device=device,
+            dtype=choose_precision(config["amp"], device).dtype,
+            resumed=checkpoint is not None,
+        )
+        model.meet_data(images)
     description = plain({**description, "backbone": model.backbone.spec})
     return Parts(data, loader, model, description, held_out)
 

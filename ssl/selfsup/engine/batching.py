@@ -68,24 +68,3 @@ def _divide(total: int, shares: int, batch_size: int | None, limit: int) -> tupl
             f"{world_size()} processes. A step takes {taken}, and the learning rate follows that."
         )
     return batch_size, passes
-
-
-def memory_advice(runner: Any) -> str:
-    """What to say when a step does not fit: the settings that would help and are not in use."""
-    loader, config = runner.train_dataloader, runner.config
-    remedies = []
-    if loader.batch_size > 1:
-        smaller = f"--batch-size {loader.batch_size // 2}"
-        if not config["train_dataloader"].get("total_batch"):
-            total = loader.total_batch * loader.accumulation
-            smaller += f" --cfg-options train_dataloader.total_batch={total}"
-        remedies.append(f"{smaller} (the same step, in more passes)")
-    if not config.get("activation_checkpointing"):
-        remedies.append("--cfg-options activation_checkpointing=True (recomputes activations)")
-    if runner.precision.dtype is None and runner.device.type == "cuda":
-        remedies.append("--amp (activations in 16 bits)")
-    if loader.world_size > 1 and not runner.strategy.sharded:
-        remedies.append("--cfg-options strategy=fsdp (divides weights and optimiser state)")
-    remedies.append(f"an --image-size below {runner.data.image_size}, or a smaller --backbone")
-    lines = "".join(f"\n  {remedy}" for remedy in remedies)
-    return f"{runner.device} is out of memory at batch size {loader.batch_size}. Try:{lines}"

@@ -7,14 +7,16 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from mmengine.hooks import Hook
 
 from selfsup.console import duration, logger
-from selfsup.data.batches.loading import Request
+from selfsup.data.batches.loading import Request, TrainLoader
+from selfsup.engine.runner import Runner
+from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.ops.shards import local
 
@@ -50,7 +52,6 @@ class Budget(Hook):
         self._points = _POINTS
         self._plan: tuple[float, float] | None = None  # when the steps start and end
         self._closing = self._validation = 0.0
-        self._paced: list[Any] = []
 
     def state_dict(self) -> dict[str, Any]:
         return {"minutes": self.minutes, "points": self._points}
@@ -61,20 +62,14 @@ class Budget(Hook):
     def _elapsed(self) -> float:
         return time.time() - self._began
 
-    @contextlib.contextmanager
-    def pacing(self, runner: Any) -> Iterator[None]:
-        """Decide when the validators without an interval of their own run."""
-        self._paced = [hook for hook in runner.validators if hook.interval is None]
-        before = [hook.by_epoch for hook in self._paced]
-        for hook in self._paced:
-            hook.interval, hook.by_epoch = 0, False
-        try:
-            yield
-        finally:
-            for hook, by_epoch in zip(self._paced, before):
-                hook.interval, hook.by_epoch = None, by_epoch
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        runner.minutes = self.minutes
 
-    def fit(self, runner: Any) -> int:
+    def before_first_step(self, runner: Runner) -> None:
+        if runner.train_loop.minutes is not None:
+            runner.set_length(self._fit(runner))
+
+    def _fit(self, runner: Runner) -> int:
         """The number of steps. Called after the first validation, whose cost it goes by."""
         loop, seconds = runner.train_loop, runner.seconds
         pace = _time_steps(runner, min(_TRIAL * self._seconds, _LONGEST_TRIAL))
@@ -89,7 +84,8 @@ class Budget(Hook):
 
         each = self._validation + checkpoint / 2  # with best.pth
         wanted = max(_CURVE * self._seconds, min(2 * each, (end - start) / 4))
-        self._points = min(_POINTS, 1 + int(wanted / each)) if self._paced else 1
+        paced = any(hook.interval is None for hook in runner.validators)
+        self._points = min(_POINTS, 1 + int(wanted / each)) if paced else 1
         spare = end - start - (self._points - 1) * each - (_CHECKPOINTS - 1) * checkpoint
         for hook in runner.validators:
             if hook.interval:
@@ -111,7 +107,7 @@ class Budget(Hook):
         )
         return steps
 
-    def before_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+    def before_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         if self._plan is None or runner.rank != 0:
             return
         loop, (start, end), now = runner.train_loop, self._plan, self._elapsed()
@@ -123,7 +119,7 @@ class Budget(Hook):
         next_stop = now + ahead * (now - start) / max(1, loop.iter)
         loop.wishes["overdue"] = next_stop + self._closing > _CUT_OFF * self._seconds
 
-    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+    def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         loop, step = runner.train_loop, runner.iter + 1
         due = _crosses(step, loop.max_iters, self._points) and not loop.agreed["skip_validation"]
         if (
@@ -139,13 +135,30 @@ class Budget(Hook):
                 f"{loop.max_iters} to keep to {self.minutes:g} minutes. To repeat it, pass "
                 f"--iters {loop.max_iters} --cfg-options train_cfg.end_at_iter={step}."
             )
-        for hook in self._paced:
-            hook.interval = step if due else 0
+        loop.validation_due = due
+        loop.checkpoint_gap = loop.max_iters / _CHECKPOINTS * (2 if loop.agreed["late"] else 1)
 
-    def allows_checkpoint(self, runner: Any, since: int) -> bool:
-        """Whether an epoch's end is worth a checkpoint, `since` steps after the last one."""
-        loop = runner.train_loop
-        return since * _CHECKPOINTS >= loop.max_iters * (2 if loop.agreed["late"] else 1)
+
+def budget_of(
+    length: dict[str, Any], checkpoint: Mapping[str, Any] | None, began: float
+) -> Budget | None:
+    """The hook for the config section `length`. Resuming puts the fitted length into it."""
+    minutes = length.get("minutes")
+    if minutes is not None and not (type(minutes) in (int, float) and 0 < minutes < math.inf):
+        raise SelfsupError(f"--minutes must be a number above 0, not {minutes!r}.")
+    if checkpoint is None:
+        return None if minutes is None else Budget(minutes, began)
+    state = checkpoint["resume"]
+    fitted = state["hooks"].get("Budget.1", {}).get("minutes")
+    if minutes not in (None, fitted):
+        raise SelfsupError(
+            f"This run's length is fixed at {state['max_iters']} iterations, so --minutes "
+            f"{minutes:g} cannot apply. Leave it out, or change the length with --iters."
+        )
+    if minutes is not None:
+        ended = checkpoint["config"]["train_cfg"].get("end_at_iter")
+        length.update(minutes=None, max_iters=state["max_iters"], end_at_iter=ended)
+    return None if fitted is None else Budget(fitted, began)
 
 
 def _crosses(step: int, total: int, parts: int) -> bool:
@@ -153,7 +166,7 @@ def _crosses(step: int, total: int, parts: int) -> bool:
     return step * parts // total > (step - 1) * parts // total
 
 
-def _time_steps(runner: Any, seconds: float) -> float:
+def _time_steps(runner: Runner, seconds: float) -> float:
     """Seconds a step, from real ones that are then undone. Hooks see nothing of them."""
     loop, module = runner.train_loop, runner.module
     unit, marks = loop.dataloader.accumulation, [time.perf_counter()]
@@ -189,7 +202,7 @@ def _progress(number: int) -> float:
     return (0.5 + number * _GOLDEN) % 1
 
 
-def _spread(loader: Any) -> Iterator[Request]:
+def _spread(loader: TrainLoader) -> Iterator[Request]:
     for number, (indices, moment) in enumerate(loader.requests(0, 2**62)):
         progress = _progress(number // (loader.accumulation * loader.passes))
         yield indices, dataclasses.replace(moment, progress=progress)

@@ -21,13 +21,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from selfsup import __version__
 from selfsup.data.batches.workers import cores_per_process
 from selfsup.data.store.cache_folder import cache_root
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.ops.device import training_device
 from selfsup.ops.distributed import rank, world_size
+from selfsup.version import __version__
 
 # The module to import, and the package that provides it.
 _CORE = {

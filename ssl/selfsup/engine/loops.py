@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from mmengine.runner import BaseLoop
@@ -15,15 +15,13 @@ from torch import Tensor
 
 from selfsup.console import waiting
 from selfsup.data.batches.loading import TrainLoader
+from selfsup.engine.base_runner import BaseRunner
 from selfsup.engine.randomness import seed_globally
 from selfsup.engine.signals import stop_requests
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.ops.device import copied_ahead, to_device
 from selfsup.registry import LOOPS
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 _WISHES = ("signal", "save", "report", "skipped", "bad_step", "late", "skip_validation", "overdue")
 
@@ -32,8 +30,8 @@ _WISHES = ("signal", "save", "report", "skipped", "bad_step", "late", "skip_vali
 class TrainLoop(BaseLoop):
     """Runs for `max_iters` if given, else for `max_epochs` but at least `min_iters`.
 
-    It can start at any iteration. With `minutes`, the runner's `Budget` sets the length once
-    `before_train` has been fired.
+    It can start at any iteration. With `minutes`, the `Budget` hook sets the length at
+    `before_first_step`, which follows `before_train` and so the first validation.
 
     Besides mmengine's events it fires `between_steps`, when all work for a step (its epoch's end
     included) is done and the counters have moved on. Only a checkpoint taken then is exact.
@@ -46,14 +44,17 @@ class TrainLoop(BaseLoop):
         stop_at_iter: Save and return after this iteration, as if preempted.
         end_at_iter: End the run after this iteration, wherever its schedule stands.
         paused: Whether the loop returned before the run's end.
+        log_interval: Steps between the moments at which losses are read from a GPU.
+        validation_due: Set by `Budget` at each step, for the validators without an interval.
+        checkpoint_gap: Set by `Budget`: the fewest steps between checkpoints at epochs' ends.
     """
 
-    runner: Runner
+    runner: BaseRunner
     dataloader: TrainLoader  # type: ignore[assignment]
 
     def __init__(
         self,
-        runner: Runner,
+        runner: BaseRunner,
         dataloader: TrainLoader,
         max_epochs: int | None = None,
         max_iters: int | None = None,
@@ -73,7 +74,9 @@ class TrainLoop(BaseLoop):
         self.signal = 0
         self.skipped: list[tuple[str, str]] = []
         self._unchecked: list[Tensor] = []
-        self._log_interval = runner.log_interval
+        self.log_interval = 50
+        self.validation_due: bool | None = None
+        self.checkpoint_gap = 0.0
         self._peers = ", which needs every process" if dataloader.world_size > 1 else ""
 
     @property
@@ -96,11 +99,8 @@ class TrainLoop(BaseLoop):
     def run(self) -> torch.nn.Module:
         runner, start = self.runner, self.iter
         with stop_requests(self._wish_to_stop), contextlib.ExitStack() as held:
-            if runner.budget is not None:
-                held.enter_context(runner.budget.pacing(runner))
             runner.call_hook("before_train")
-            if self.minutes is not None:
-                runner.fit_length()
+            runner.call_hook("before_first_step")
             batches = copied_ahead(self.dataloader.stream(start, self.max_iters), runner.device)
             held.callback(batches.close)
             if not self.finished:
@@ -180,7 +180,7 @@ class TrainLoop(BaseLoop):
         self._unchecked.append(loss)
         step = self.iter + 1
         # Reading a loss waits for its device, so there it is left to the steps that log anyway.
-        logs = step % self._log_interval == 0 or step % self.steps_per_epoch == 0
+        logs = step % self.log_interval == 0 or step % self.steps_per_epoch == 0
         if loss.is_cpu or logs or step == self.max_iters:
             losses, self._unchecked = torch.stack(self._unchecked).flatten().tolist(), []
             for age, value in enumerate(reversed(losses), 1):

@@ -1,4 +1,4 @@
-"""Whether a checkpoint may continue under a config, and where in the run it then stands."""
+"""Whether a checkpoint may continue under a config."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from selfsup.console import logger
 from selfsup.data.store.shard_names import expand
 from selfsup.engine.hooks.build import is_of_type
-from selfsup.engine.loops import TrainLoop
 from selfsup.errors import SelfsupError
 from selfsup.storage.checkpoint import plain
 
@@ -110,48 +108,3 @@ def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int
             f"Cannot resume, because the config differs:{lines}\n"
             "Restore these, or start a new run from the checkpoint with --weights."
         )
-
-
-def place(loop: TrainLoop, state: Mapping[str, Any]) -> None:
-    """Put `loop` where the saved run stood, and say what has changed since."""
-    loader = loop.dataloader
-    epoch, step = divmod(state["iter"], state["steps_per_epoch"])
-    counted = map(loop.runner.config["train_cfg"].get, ("max_iters", "min_iters"))
-    # On as many processes and with no stated total, a batch changes only against accumulation.
-    traded = (
-        state["world_size"] == loader.world_size
-        and state["total_batch"] != loader.total_batch
-        and not loop.runner.config["train_dataloader"].get("total_batch")
-    )
-    if loop.max_iters in counted and not traded:  # a length in iterations goes on counting them
-        step = state["iter"]
-        epoch, step = divmod(step - step % loader.accumulation, len(loader))
-    elif (state["total_batch"], state["steps_per_epoch"]) != (loader.total_batch, len(loader)):
-        step = min(step * state["total_batch"] // loader.total_batch, len(loader) - 1)
-        step -= step % loader.accumulation
-    loop.epoch, loop.iter = epoch, epoch * len(loader) + step
-    if loop.iter > loop.max_iters:
-        raise SelfsupError(
-            f"The checkpoint is at iteration {loop.iter}, past the end of this run "
-            f"({loop.max_iters}). Raise --epochs or --iters."
-        )
-    logger.info(f"Resuming after {epoch} epochs, at iteration {loop.iter} of {loop.max_iters}.")
-    if state["images"] != len(loader.dataset):
-        logger.warning(
-            f"There are now {len(loader.dataset)} training images, not {state['images']}: "
-            "the rest of the run will differ from an uninterrupted one."
-        )
-    if (state["world_size"], state["total_batch"]) != (loader.world_size, loader.total_batch):
-        logger.warning(
-            f"Processes change from {state['world_size']} to {loader.world_size}, the total "
-            f"batch from {state['total_batch']} to {loader.total_batch}, and iterations per "
-            f"epoch from {state['steps_per_epoch']} to {len(loader)}. The learning rate follows "
-            "the total batch. The result will not be bit-identical to an uninterrupted run."
-        )
-    if state["max_iters"] != loop.max_iters:
-        logger.info(
-            f"The schedule is rebuilt for {loop.max_iters} iterations instead of "
-            f"{state['max_iters']}."
-        )
-    else:
-        loop.stop_training = state["stop_training"]

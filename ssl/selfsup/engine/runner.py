@@ -1,189 +1,66 @@
-"""mmengine's Runner, with what it does unsafely or only on a GPU replaced."""
+"""A training run from start to end, and the files that it writes."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import itertools
-import logging
-import math
-import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import mmengine.runner
 import torch
-from mmengine.config import Config
+from mmengine.hooks import Hook
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.visualization import Visualizer
 
-from selfsup import __version__
 from selfsup.console import logger, waiting
 from selfsup.data.batches.loading import TrainLoader
 from selfsup.engine import schedules, snapshot
-from selfsup.engine.amp import choose_precision, keep_in_fp32
-from selfsup.engine.assembly import assemble
-from selfsup.engine.batching import memory_advice
-from selfsup.engine.budget import Budget
-from selfsup.engine.hooks.build import build_hooks
-from selfsup.engine.hooks.progress import ProgressHook
+from selfsup.engine.base_runner import BaseRunner
 from selfsup.engine.hooks.validate import ValidateHook, leader
-from selfsup.engine.loggers import Backend, build_backends, close_backends
-from selfsup.engine.logs import Hub, forwarding_logger
+from selfsup.engine.loggers import Backend, close_backends
 from selfsup.engine.loops import TrainLoop
 from selfsup.engine.optimization import Stepper, build_optimizer, rate_factor
-from selfsup.engine.strategy import strategy_type
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method
-from selfsup.models.model import Model
 from selfsup.ops import ranks
 from selfsup.ops.device import is_out_of_memory, reusing_memory
-from selfsup.ops.distributed import rank, world_size
 from selfsup.ops.precision import Precision
 from selfsup.ops.shards import local
 from selfsup.registry import LOOPS
 from selfsup.storage.checkpoint import save_checkpoint
 from selfsup.storage.metrics import MetricsFile
 from selfsup.storage.run_folder import RunFolder
-
-_run_numbers = itertools.count()
-
-
-def _budget(
-    length: dict[str, Any], checkpoint: dict[str, Any] | None, began: float
-) -> Budget | None:
-    """The run's time budget. A resumed run takes the length that was fitted into `length`."""
-    minutes = length.get("minutes")
-    if minutes is not None and not (type(minutes) in (int, float) and 0 < minutes < math.inf):
-        raise SelfsupError(f"--minutes must be a number above 0, not {minutes!r}.")
-    if checkpoint is None:
-        return None if minutes is None else Budget(minutes, began)
-    state = checkpoint["resume"]
-    fitted = state["hooks"].get("Budget.1", {}).get("minutes")
-    if minutes not in (None, fitted):
-        raise SelfsupError(
-            f"This run's length is fixed at {state['max_iters']} iterations, so --minutes "
-            f"{minutes:g} cannot apply. Leave it out, or change the length with --iters."
-        )
-    if minutes is not None:
-        ended = checkpoint["config"]["train_cfg"].get("end_at_iter")
-        length.update(minutes=None, max_iters=state["max_iters"], end_at_iter=ended)
-    return None if fitted is None else Budget(fitted, began)
+from selfsup.version import __version__
 
 
-class Runner(mmengine.runner.Runner):
+class Runner(BaseRunner):
     """Trains what a complete config describes. Only the first process writes to disk.
 
     Args:
-        config: Plain values, as `api.config.prepare` leaves them.
         checkpoint: The content of a checkpoint to continue from.
         source: That checkpoint's file. The metrics beside it are continued.
-        began: When the command began, as `time.time()` counts, for `train_cfg.minutes`.
 
     Attributes:
-        module: The model without its distributed wrapper. Its parameters may be shards: to run it
-            outside a step, take `inference_model()`.
-        data: The run's data settings, with the image size worked out.
-        seconds: Time spent so far on each activity.
+        minutes: The time budget that the run's length comes from, if any.
     """
 
-    module: Model
-    optim_wrapper: Stepper
-    message_hub: Hub
-    param_schedulers: list[Any]
     train_loop: TrainLoop  # type: ignore[assignment]
-    train_dataloader: TrainLoader  # type: ignore[assignment]
 
     def __init__(
         self,
         config: dict[str, Any],
         device: torch.device,
+        hooks: Sequence[Hook],
         checkpoint: dict[str, Any] | None = None,
         source: Path | None = None,
-        began: float | None = None,
     ) -> None:
-        self.budget = _budget(config["train_cfg"], checkpoint, began or time.time())
-        self.config, self.device = config, device
-        self.precision = choose_precision(config["amp"], device)
-        self._strategy_type = strategy_type(config.get("strategy"))
+        super().__init__(config, device, hooks, checkpoint)
         self._checkpoint, self._source = checkpoint, source
         self._resumable = checkpoint is not None
         self.folder = RunFolder(config["work_dir"])
         self.metrics: MetricsFile | None = None
-        self.seconds: dict[str, float] = collections.defaultdict(float)
-        self._own_hooks = build_hooks(config) + ([self.budget] if self.budget else [])
-        parts = assemble(config, device, checkpoint)
-        self.data, self.module, self._description = parts.data, parts.model, parts.description
-        self.dataset, self._held_out = parts.loader.dataset, parts.held_out
-        super().__init__(
-            model=parts.model,
-            work_dir=config["work_dir"],
-            train_dataloader=parts.loader,  # type: ignore[arg-type]
-            train_cfg=config["train_cfg"],
-            optim_wrapper=config["optim_wrapper"],
-            resume=checkpoint is not None,
-            default_scope=None,
-            randomness=config["randomness"],
-            experiment_name=f"{self.folder.path.name}_{next(_run_numbers)}",
-            cfg=Config(config, format_python_code=False),
-        )
-        self.logger.handlers[0].setLevel(logging.INFO)  # mmengine's start-up chatter is over
-
-    # mmengine would make a new folder for each start's logs. Ours continue in the run's.
-    _log_dir = property(lambda self: self.work_dir, lambda self, _: None)  # type: ignore[assignment]
-
-    def setup_env(self, env_cfg: dict[str, Any]) -> None:
-        self._rank, self._world_size = rank(), world_size()
-        self._distributed = self._world_size > 1
-        self._timestamp = time.strftime("%Y%m%d_%H%M%S")
-        if self.device.type == "cuda":
-            deterministic = self.config["randomness"]["deterministic"]
-            # Each new shape would start a search.
-            torch.backends.cudnn.benchmark = self.module.task.fixed_shapes and not deterministic
-            if deterministic:
-                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-
-    def _log_env(self, env_cfg: dict[str, Any]) -> None:
-        logger.debug(f"selfsup {__version__}, torch {torch.__version__}")
-
-    def dump_config(self) -> None:
-        """`train` does this, once nothing can refuse the config any more."""
-
-    def build_logger(self, *_: Any, **__: Any) -> MMLogger:
-        return forwarding_logger(self._experiment_name)
-
-    def build_message_hub(self, message_hub: Any = None) -> Hub:
-        return Hub(self._experiment_name)
-
-    def build_visualizer(self, visualizer: Any = None) -> Visualizer:
-        with ranks.together():
-            wanted, path = self.config["vis_backends"], self.folder.path
-            self._backends = build_backends(wanted, path, path.name) if self.rank == 0 else []
-        return Visualizer.get_instance(self._experiment_name, vis_backends=self._backends)
-
-    def wrap_model(self, model_wrapper_cfg: Any, model: Any) -> Any:
-        if self.precision.dtype is not None:
-            keep_in_fp32(model, self.config["amp"]["keep_fp32"], self.device)
-        try:
-            self.strategy = self._strategy_type(model, self.config, self.device)
-        except torch.OutOfMemoryError as error:
-            raise SelfsupError(
-                f"The model alone does not fit on {self.device}. Free that device, or divide the "
-                "model among several with --cfg-options strategy=fsdp."
-            ) from error
-        return self.strategy.model
-
-    def register_hooks(self, *_: Any, **__: Any) -> None:
-        for hook in self._own_hooks:
-            self.register_hook(hook)
-
-    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
-        """As mmengine's, which turns a TypeError inside a hook into one without a traceback."""
-        for hook in self._hooks:
-            if method := getattr(hook, fn_name, None):
-                method(self, **kwargs)
+        self.minutes: float | None = config["train_cfg"].get("minutes")
 
     def train(self) -> torch.nn.Module:
         status = "failed"
@@ -205,7 +82,7 @@ class Runner(mmengine.runner.Runner):
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise SelfsupError(memory_advice(self)) from error
+            raise SelfsupError(self._memory_advice()) from error
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -217,6 +94,26 @@ class Runner(mmengine.runner.Runner):
             for kind in (MessageHub, Visualizer, MMLogger):
                 kind._instance_dict.pop(self._experiment_name, None)  # type: ignore[attr-defined]
         return self.model
+
+    def _memory_advice(self) -> str:
+        """What to say when a step does not fit: the settings that would help and are not in use."""
+        loader, config = self.train_dataloader, self.config
+        remedies = []
+        if loader.batch_size > 1:
+            smaller = f"--batch-size {loader.batch_size // 2}"
+            if not config["train_dataloader"].get("total_batch"):
+                total = loader.total_batch * loader.accumulation
+                smaller += f" --cfg-options train_dataloader.total_batch={total}"
+            remedies.append(f"{smaller} (the same step, in more passes)")
+        if not config.get("activation_checkpointing"):
+            remedies.append("--cfg-options activation_checkpointing=True (recomputes activations)")
+        if self.precision.dtype is None and self.device.type == "cuda":
+            remedies.append("--amp (activations in 16 bits)")
+        if loader.world_size > 1 and not self.strategy.sharded:
+            remedies.append("--cfg-options strategy=fsdp (divides weights and optimiser state)")
+        remedies.append(f"an --image-size below {self.data.image_size}, or a smaller --backbone")
+        lines = "".join(f"\n  {remedy}" for remedy in remedies)
+        return f"{self.device} is out of memory at batch size {loader.batch_size}. Try:{lines}"
 
     def _prepare(self) -> None:
         config, loader = self.config, self._train_dataloader
@@ -248,11 +145,10 @@ class Runner(mmengine.runner.Runner):
             {name: getattr(loop, name) for name in ("epoch", "iter", "max_epochs", "max_iters")}
         )
 
-    def fit_length(self) -> None:
-        """Turn `train_cfg.minutes` into `train_cfg.max_iters`, here and in the saved config."""
-        assert self.budget is not None
-        self.train_loop.max_iters = self.budget.fit(self)
-        self.config["train_cfg"].update(minutes=None, max_iters=self.train_loop.max_iters)
+    def set_length(self, max_iters: int) -> None:
+        """Replace `train_cfg.minutes` by `max_iters`, here and in the saved config."""
+        self.train_loop.max_iters = max_iters
+        self.config["train_cfg"].update(minutes=None, max_iters=max_iters)
         self._build_optimizer()
         self._start_counting()
         self.write_config()
@@ -260,15 +156,6 @@ class Runner(mmengine.runner.Runner):
     def write_config(self) -> None:
         if self.rank == 0:
             self.folder.write_config(self.config)
-
-    def inference_model(self) -> Model:
-        """The model with whole weights, to be run outside a step. All processes call this."""
-        return self.strategy.inference_model()
-
-    @property
-    def log_interval(self) -> int:
-        hooks = (hook for hook in self.hooks if isinstance(hook, ProgressHook))
-        return next(hooks, ProgressHook()).interval
 
     @property
     def validators(self) -> list[ValidateHook]:
@@ -301,7 +188,7 @@ class Runner(mmengine.runner.Runner):
         checkpoint, self._checkpoint = self._checkpoint, None
         loop, kept = self.train_loop, 0
         if checkpoint is not None:
-            snapshot.restore(self, checkpoint)
+            snapshot.restore(loop, checkpoint)
             kept = checkpoint["resume"]["metrics_lines"]
         self._start_counting()
         with ranks.together():
@@ -344,7 +231,7 @@ class Runner(mmengine.runner.Runner):
             loop = self.train_loop
             place: dict[str, Any] = {"epoch": loop.epoch_at(loop.iter), "iter": loop.iter}
             place |= {"iters_per_epoch": loop.steps_per_epoch, "checkpointed": self._resumable}
-            place |= {"max_iters": loop.max_iters, "minutes": self.budget and self.budget.minutes}
+            place |= {"max_iters": loop.max_iters, "minutes": self.minutes}
             self.folder.write_summary(
                 {"status": status, **place, **self._standing(), "seconds": dict(self.seconds)}
             )
@@ -368,7 +255,8 @@ class Runner(mmengine.runner.Runner):
     def save_resumable(self, keep: int) -> None:
         """Write the whole state as the run's last checkpoint. All processes call this."""
         loop = self.train_loop
-        content = {**self._weights(loop.iter), **snapshot.capture(self)}
+        logged = self.metrics.lines if self.metrics else 0
+        content = {**self._weights(loop.iter), **snapshot.capture(loop, logged)}
         at_epoch_end = loop.iter % loop.steps_per_epoch == 0
         kind, number = ("epoch", loop.epoch) if at_epoch_end else ("iter", loop.iter)
 

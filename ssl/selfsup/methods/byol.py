@@ -9,8 +9,8 @@ from torch import Tensor
 from selfsup.methods.base import (
     check_sizes,
 )
+from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
-from selfsup.models.heads import mlp
 from selfsup.ops.losses import mean_cosine
 from selfsup.registry import MODELS
 

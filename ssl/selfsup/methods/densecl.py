@@ -15,8 +15,8 @@ from selfsup.methods.base import (
     check_shares,
     check_sizes,
 )
+from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
-from selfsup.models.heads import mlp
 from selfsup.ops.losses import queue_contrast
 from selfsup.ops.precision import full_precision
 from selfsup.ops.queue import Queue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +12,8 @@ from torch.nn import functional as F
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method, check_positive, check_shares
 from selfsup.models.fuse import for_inference
+from selfsup.models.training_data import TrainingData
 from selfsup.registry import MODELS
-
-if TYPE_CHECKING:
-    from selfsup.engine.training_data import TrainingData
 
 _MOST_WEIGHTS = 2**28  # in the head: 4 GB with gradients and Adam's moments
 

@@ -14,8 +14,8 @@ from selfsup.methods.base import (
     check_sizes,
     encode_views,
 )
+from selfsup.methods.heads import Prototypes, mlp
 from selfsup.methods.teacher import MomentumMethod
-from selfsup.models.heads import Prototypes, mlp
 from selfsup.ops.distributed import (
     all_reduce_sum,
 )

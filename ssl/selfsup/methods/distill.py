@@ -7,7 +7,7 @@ arXiv:2312.06709). The loss on similarities is SEED's (Fang et al., 2021, arXiv:
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,14 @@ from torch.nn import functional as F
 from selfsup.console import logger
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method, check_positive, check_sizes, check_weights
-from selfsup.methods.distill_teacher import FrozenTeacher, TeacherFeatures
+from selfsup.methods.distill_teacher import FrozenTeacher, TeacherFeatures, warn_if_weaker
 from selfsup.models.fuse import for_inference
+from selfsup.models.training_data import TrainingData
 from selfsup.ops import ranks
 from selfsup.ops.losses import mean_cosine
 from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS
 from selfsup.weights.load import load_backbone
-
-if TYPE_CHECKING:
-    from selfsup.engine.training_data import TrainingData
-
-__all__ = ["Distill", "FrozenTeacher"]
 
 _SAMPLE = 2048  # images behind the teacher's centre, the anchors and the head's start
 
@@ -139,13 +135,8 @@ class Distill(Method):
         with ranks.together():
             teacher = self._open_teacher()
         student = for_inference(self.backbone)
-        if data.from_weights and (
-            gap := ranks.from_first(lambda: data.shortfall(teacher, student))
-        ):
-            logger.warning(
-                f"The teacher scores below the student: {gap}. Distilling may do harm. Try another "
-                "--teacher, a larger model.teacher_size, or simclr."
-            )
+        if data.from_weights:
+            ranks.from_first(lambda: warn_if_weaker(teacher, student, data))
         if self.targets == "view":
             return
         self._features, sample = TeacherFeatures(teacher, data), data.sample(_SAMPLE)

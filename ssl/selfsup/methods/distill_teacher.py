@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import time
 import zipfile
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,17 +16,37 @@ from selfsup.backbones.base import Backbone
 from selfsup.console import logger
 from selfsup.data.store.cache_folder import cache_folder, locked, make_room, mark_used
 from selfsup.errors import SelfsupError
+from selfsup.evaluation.base import Features
+from selfsup.evaluation.leave_one_out import LeaveOneOut
+from selfsup.evaluation.outcomes import compare
+from selfsup.models.training_data import Encoder, TrainingData
 from selfsup.ops import ranks
 from selfsup.ops.distributed import world_size
 from selfsup.storage.atomic import atomic_path
 from selfsup.storage.preprocessing import Preprocessing
 
-if TYPE_CHECKING:
-    from selfsup.engine.training_data import TrainingData
-
 _FORMAT_VERSION = 1
 _MOST_BYTES = 2**31  # of features, held by each process
 _BUDGET_SHARE = 0.6  # past this, a run is too short to see images twice
+_LABELS = 300  # enough to notice a much weaker teacher
+
+
+def warn_if_weaker(teacher: Encoder, student: Encoder, data: TrainingData) -> None:
+    """Warn if the teacher's kNN accuracy on the labelled training images is below the student's."""
+    if (sample := data.labelled(_LABELS)) is None:
+        return
+    (pixels, labels, classes), outcomes = sample, []
+    for encoder in (teacher, student):
+        rows = data.encode(encoder, pixels).cpu()
+        split = Features(rows[:1], labels[:1], rows[1:], labels[1:], classes=classes)
+        outcomes += LeaveOneOut()(split).outcomes.values()  # type: ignore[attr-defined]
+    if len(outcomes) == 2 and (gap := compare(*outcomes)).value < 0:
+        logger.warning(
+            f"The teacher scores below the student: {outcomes[0].score:.1f} against "
+            f"{outcomes[1].score:.1f} kNN on {len(labels)} labelled images, "
+            f"{'beyond' if gap.high < 0 else 'within'} the noise. Distilling may do harm. Try "
+            "another --teacher, a larger model.teacher_size, or simclr."
+        )
 
 
 def input_size(teacher: Backbone, student_size: int, asked: int | None = None) -> int:

@@ -11,8 +11,8 @@ from selfsup.methods.base import (
     check_positive,
     check_sizes,
 )
+from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
-from selfsup.models.heads import mlp
 from selfsup.ops.losses import queue_contrast
 from selfsup.ops.queue import Queue
 from selfsup.ops.split_norm import encode_shuffled, encode_split

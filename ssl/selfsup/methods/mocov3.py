@@ -10,8 +10,8 @@ from selfsup.methods.base import (
     check_positive,
     check_sizes,
 )
+from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
-from selfsup.models.heads import mlp
 from selfsup.ops.losses import batch_contrast
 from selfsup.registry import MODELS
 

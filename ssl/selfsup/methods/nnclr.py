@@ -11,7 +11,7 @@ from selfsup.methods.base import (
     check_positive,
     check_sizes,
 )
-from selfsup.models.heads import mlp
+from selfsup.methods.heads import mlp
 from selfsup.ops.losses import batch_contrast
 from selfsup.ops.queue import Queue
 from selfsup.registry import MODELS

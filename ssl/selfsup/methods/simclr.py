@@ -14,7 +14,7 @@ from selfsup.methods.base import (
     check_sizes,
     encode_views,
 )
-from selfsup.models.heads import mlp
+from selfsup.methods.heads import mlp
 from selfsup.ops.distributed import (
     gather,
     rank,

@@ -10,7 +10,7 @@ from selfsup.methods.base import (
     Method,
     check_sizes,
 )
-from selfsup.models.heads import mlp
+from selfsup.methods.heads import mlp
 from selfsup.ops.losses import mean_cosine
 from selfsup.registry import MODELS
 

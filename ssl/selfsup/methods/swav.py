@@ -14,7 +14,7 @@ from selfsup.methods.base import (
     check_sizes,
     encode_views,
 )
-from selfsup.models.heads import Prototypes, mlp
+from selfsup.methods.heads import Prototypes, mlp
 from selfsup.ops.distributed import (
     all_reduce_sum,
     gather,

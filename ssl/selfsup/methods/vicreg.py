@@ -12,7 +12,7 @@ from selfsup.methods.base import (
     check_sizes,
     check_weights,
 )
-from selfsup.models.heads import mlp
+from selfsup.methods.heads import mlp
 from selfsup.ops.distributed import (
     gather,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from mmengine.model import BaseModel
@@ -11,12 +11,8 @@ from torch import Tensor
 
 from selfsup.backbones.base import Backbone
 from selfsup.models.build import build_backbone
-from selfsup.registry import TASKS
+from selfsup.models.training_data import TrainingData
 from selfsup.storage.preprocessing import Preprocessing
-
-if TYPE_CHECKING:
-    from selfsup.engine.training_data import TrainingData
-    from selfsup.tasks.base import Task
 
 
 class Model(BaseModel):
@@ -50,10 +46,6 @@ class Model(BaseModel):
         mean, gain = map(torch.from_numpy, self.preprocessing.affine())
         self.register_buffer("mean", mean, persistent=False)
         self.register_buffer("inverse_std", gain, persistent=False)
-
-    @property
-    def task(self) -> Task:
-        return TASKS.build(self.task_name)
 
     @property
     def result(self) -> Backbone:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from selfsup.engine.validation.online_probe import OnlineProbeHook
+from selfsup.engine.hooks.online_probe import OnlineProbeHook
 from selfsup.evaluation.online import OnlineLinear
 from tests.tiny import assert_same_state, train_tiny
 

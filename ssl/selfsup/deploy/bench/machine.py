@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-import selfsup
+from selfsup.version import __version__
 
 
 def describe_machine() -> dict[str, Any]:
@@ -20,7 +20,7 @@ def describe_machine() -> dict[str, Any]:
         "ram_gb": round(psutil.virtual_memory().total / 2**30, 1),
         "os": platform.platform(),
         "python_version": platform.python_version(),
-        "selfsup_version": selfsup.__version__,
+        "selfsup_version": __version__,
         "torch_version": metadata.version("torch"),
     }
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-import selfsup
 from selfsup.console import logger
 from selfsup.data.images import ImageSet
 from selfsup.deploy import libraries
@@ -32,6 +31,7 @@ from selfsup.tasks.base import task_of
 from selfsup.tasks.graph import PROBE
 from selfsup.tasks.loaded import free_signature
 from selfsup.tasks.ports import INPUT, Port, Signature
+from selfsup.version import __version__
 from selfsup.weights.exporters.classification import name_of
 
 _CHOICES = {"precision": ("fp32", "fp16", "int8"), "postprocess": ("full", "decode", "none")}
@@ -135,7 +135,7 @@ def export_onnx(
         "precision": precision,
         "opset": opset,
         "check": figures,
-        "selfsup_version": selfsup.__version__,
+        "selfsup_version": __version__,
     }
     with atomic_path(out) as scratch:
         onnx.save(graph, scratch)

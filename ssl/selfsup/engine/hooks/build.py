@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.hooks import Hook
 
 from selfsup.console import warn_once
+from selfsup.engine.budget import budget_of
 from selfsup.engine.hooks.checkpoint import CheckpointHook
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.engine.hooks.validate import ValidateHook
@@ -23,7 +24,11 @@ def is_of_type(given: Any, name: str) -> bool:
     return kind.removeprefix("selfsup.") == name
 
 
-def build_hooks(config: Mapping[str, Any]) -> list[Hook]:
+def build_hooks(
+    config: Mapping[str, Any], checkpoint: Mapping[str, Any] | None, began: float
+) -> list[Hook]:
+    """`began` is when the command began, as `time.time()` counts, for `train_cfg.minutes`."""
+    budget = budget_of(config["train_cfg"], checkpoint, began)
     always = ["ParamSchedulerHook", "UnreadableHook", "MetricsHook"]
     if config["vis_backends"]:
         always.append("PicturesHook")
@@ -48,4 +53,4 @@ def build_hooks(config: Mapping[str, Any]) -> list[Hook]:
             "Nothing validates this run: custom_hooks replaces the recipe's list, and with it its "
             'ValidateHook. Add dict(type="ValidateHook", interval=None) to the list.'
         )
-    return hooks
+    return hooks if budget is None else [*hooks, budget]

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
 from mmengine.hooks import Hook
 
 from selfsup.engine.hooks.validate import ValidateHook
+from selfsup.engine.runner import Runner
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
 from selfsup.storage.run_folder import POINTER
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 
 @HOOKS.register_module()
@@ -59,9 +56,7 @@ class CheckpointHook(Hook):
         if since := runner.iter - self._saved_step:
             unit = loop.steps_per_epoch if self.by_epoch else 1
             periods = [self.iters or 0]
-            if not (self.by_epoch and runner.budget) or runner.budget.allows_checkpoint(
-                runner, since
-            ):
+            if not self.by_epoch or since >= loop.checkpoint_gap:
                 periods.append((self.interval or 0) * unit)
             self._owed |= bool(loop.agreed["save"])
             self._owed |= any(period > 0 and runner.iter % period == 0 for period in periods)

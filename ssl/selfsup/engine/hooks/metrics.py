@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mmengine.hooks import Hook
 
+from selfsup.engine.runner import Runner
 from selfsup.registry import HOOKS
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 
 @HOOKS.register_module()

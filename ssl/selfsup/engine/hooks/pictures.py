@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,15 +16,14 @@ from selfsup.data.opening import open_splits
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.data.views.preview import render_views
 from selfsup.engine.randomness import private_randomness
+from selfsup.engine.runner import Runner
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.neighbours import nearest
 from selfsup.models.fuse import for_inference
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
+from selfsup.tasks.base import task_of
 from selfsup.tasks.sheets import contact_sheet
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 _SIDE = 6  # rows and columns of the neighbours' picture
 
@@ -72,8 +71,9 @@ class PicturesHook(Hook):
                 runner.visualizer.add_image(name, picture, step=runner.iter)
 
     def _pictures(self, runner: Runner, model: Any) -> dict[str, np.ndarray]:
-        if model.task.has_head and (
-            own := model.task.log_pictures(for_inference(model), runner.data, self.images)
+        task = task_of(model)
+        if task.has_head and (
+            own := task.log_pictures(for_inference(model), runner.data, self.images)
         ):
             return own
         sheet = self._neighbours(runner, model)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from mmengine.hooks import Hook
 from torch import Tensor
 
 from selfsup.console import duration, logger, warn_once
+from selfsup.engine.runner import Runner
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 _LINE_EVERY = (2.0, 20.0)  # seconds between console lines, at least and about at most
 _STARVED = 0.4  # share of the time spent waiting for batches
@@ -51,6 +49,7 @@ class ProgressHook(Hook):
     def before_train(self, runner: Runner) -> None:
         self._start = self._mark = self._reading(runner, runner.iter)
         self._began: float | None = None
+        runner.train_loop.log_interval = self.interval
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._began is None:  # not before_train: the first validation says nothing of the pace

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmengine.hooks import Hook
 
 from selfsup.console import logger, warn_once
+from selfsup.engine.runner import Runner
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 
 @HOOKS.register_module()

@@ -131,11 +131,15 @@ class ValidateHook(Hook):
     def after_train_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if not self.by_epoch and self._due(runner.iter + 1, runner.max_iters):
+        due = self._due_by_budget(runner)
+        if due is None:
+            due = not self.by_epoch and self._due(runner.iter + 1, runner.max_iters)
+        if due:
             self._validate_unless_saving(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Any) -> None:
-        if self.by_epoch and self._due(runner.epoch + 1, runner.max_epochs):
+        by_epoch = self.by_epoch and self._due_by_budget(runner) is None
+        if by_epoch and self._due(runner.epoch + 1, runner.max_epochs):
             self._validate_unless_saving(runner, runner.iter)
 
     def after_train(self, runner: Any) -> None:
@@ -167,6 +171,11 @@ class ValidateHook(Hook):
             record.monitor, record.rule = saved["monitor"], saved["rule"]
             record.best, record.waited = saved["best"], saved["waited"]
             record.to_beat = saved["to_beat"]
+
+    def _due_by_budget(self, runner: Any) -> bool | None:
+        """None unless a time budget decides when this hook runs."""
+        paced = self.interval is None and isinstance(runner.train_loop, TrainLoop)
+        return runner.train_loop.validation_due if paced else None
 
     def _due(self, count: int, total: int) -> bool:
         interval = max(1, total // 10) if self.interval is None else self.interval

@@ -16,6 +16,7 @@ from selfsup.evaluation.arrays import all_finite, sample_rows
 from selfsup.models.classifier import Classifier
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
+from selfsup.tasks.base import task_of
 from selfsup.tasks.classification.features import forward_all
 
 _ENOUGH = 1000  # images, to fit one number
@@ -68,7 +69,7 @@ class CalibrateHook(Hook):
         self._images = None
         if not isinstance(runner.module, Classifier) or runner.data.source is None:
             return
-        task: Any = runner.module.task
+        task: Any = task_of(runner.module)
         with ranks.together():
             queries = task.splits(runner.data).queries
         if queries.labels is not None and queries.classes == tuple(runner.module.classes):

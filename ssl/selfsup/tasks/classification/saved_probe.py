@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from selfsup import __version__
 from selfsup.console import logger
 from selfsup.data.fingerprints import fingerprints
 from selfsup.data.opening import open_splits
@@ -24,6 +23,7 @@ from selfsup.tasks.classification.calibration import fit_temperature, some_of
 from selfsup.tasks.classification.features import finite, forward_all
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.scores import Accuracy
+from selfsup.version import __version__
 from selfsup.weights.load import load_backbone
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from selfsup.errors import SelfsupError
 from selfsup.evaluation.outcomes import accuracy
 from selfsup.models.classifier import Classifier
 from selfsup.models.fuse import for_inference
+from selfsup.models.training_data import TrainingData
 from selfsup.ops import ranks
 from selfsup.ops.distributed import gather
 from selfsup.registry import HOOKS, MODELS
@@ -24,9 +25,6 @@ from selfsup.tasks.classification.features import finite, forward_all
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.pool import PoolDataset
 from selfsup.tasks.classification.spreading import first_opinions, neighbours, spread, surest
-
-if TYPE_CHECKING:
-    from selfsup.engine.training_data import TrainingData
 
 
 @MODELS.register_module()

@@ -18,6 +18,7 @@ from selfsup.evaluation.overlap import count_pixels
 from selfsup.models.fuse import for_inference
 from selfsup.ops import ranks
 from selfsup.ops.device import device_of
+from selfsup.tasks.base import task_of
 from selfsup.tasks.collect import collect
 from selfsup.tasks.loaded import TorchModel
 from selfsup.tasks.passes import Pass
@@ -53,7 +54,7 @@ class MaskPass(Pass):
     def run(self, model: Any) -> dict[str, float]:
         self.check(model)
         truth = self.images.for_model(model.classes, model.preprocessing.pixels)
-        loaded = TorchModel(model.task, for_inference(model))
+        loaded = TorchModel(task_of(model), for_inference(model))
         predictor = MaskPredictor(loaded, batch_size=self.batch_size)
 
         def count(batch: dict[str, Any]) -> list[np.ndarray]:

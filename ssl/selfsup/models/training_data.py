@@ -19,18 +19,12 @@ from selfsup.data.batches.loading import TrainLoader
 from selfsup.data.images import ImageSet
 from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from selfsup.engine.amp import autocast_dtype, uses_amp
-from selfsup.evaluation.base import Features
-from selfsup.evaluation.leave_one_out import LeaveOneOut
-from selfsup.evaluation.outcomes import compare
-from selfsup.models.model import Model
 from selfsup.ops import ranks
 from selfsup.ops.device import reusing_memory
 from selfsup.ops.distributed import rank, world_size
+from selfsup.storage.preprocessing import Preprocessing
 
 Encoder = Callable[[Tensor], Tensor]
-
-_LABELS = 300  # enough to tell a much weaker model
 
 
 class TrainingData:
@@ -50,21 +44,21 @@ class TrainingData:
         config: Mapping[str, Any],
         settings: DataSettings,
         loader: TrainLoader,
-        model: Model,
+        *,
+        preprocessing: Preprocessing,
+        normalize: Callable[[Tensor], Tensor],
         device: torch.device,
+        dtype: torch.dtype | None,
         resumed: bool,
     ) -> None:
-        length, amp, weights = config["train_cfg"], config["amp"], config["weights"]
-        self.device, self.dataset, self.resumed = device, loader.dataset, resumed
+        length, weights = config["train_cfg"], config["weights"]
+        self.device, self.dtype, self.dataset, self.resumed = device, dtype, loader.dataset, resumed
         self.from_weights = not resumed and bool(weights) and not weights.startswith("random:")
         self.seconds = 60 * length["minutes"] if length.get("minutes") else None
         iters = length.get("max_iters")
         self.epochs = iters / len(loader) if iters else length.get("max_epochs")
-        self.dtype = (
-            autocast_dtype(amp["dtype"], device) if uses_amp(amp["enable"], device) else None
-        )
         self._settings, self._loader = settings, loader
-        self._normalize, self.preprocessing = model.normalize, model.preprocessing
+        self._normalize, self.preprocessing = normalize, preprocessing
 
     def __len__(self) -> int:
         return len(self._loader.dataset)
@@ -121,21 +115,11 @@ class TrainingData:
         with contextlib.closing(loading.load(self._images, requests, workers)) as batches:
             yield from progress(batches, label, len(requests))
 
-    def shortfall(self, first: Encoder, second: Encoder) -> str | None:
-        """By how much `first` is behind `second` on the labels that training may see, if it is."""
+    def labelled(self, count: int) -> tuple[Tensor, Tensor, Sequence[str]] | None:
+        """Pixels, labels and classes of up to `count` labelled images that training may see."""
         bank = open_splits(self._settings).bank
         if bank is None or len(bank) < 10:
             return None
-        chosen = np.sort(np.random.default_rng(0).permutation(len(bank))[:_LABELS])
+        chosen = np.sort(np.random.default_rng(0).permutation(len(bank))[:count])
         batch = self._plain(bank).batch(chosen.tolist())
-        labels, outcomes = batch["labels"], []
-        for encoder in (first, second):
-            rows = self.encode(encoder, batch["inputs"]).cpu()
-            split = Features(rows[:1], labels[:1], rows[1:], labels[1:], classes=bank.classes)
-            outcomes += LeaveOneOut()(split).outcomes.values()  # type: ignore[attr-defined]
-        if len(outcomes) < 2 or not (gap := compare(*outcomes)).value < 0:
-            return None
-        return (
-            f"{outcomes[0].score:.1f} against {outcomes[1].score:.1f} kNN on {len(labels)} "
-            f"labelled images, {'beyond' if gap.high < 0 else 'within'} the noise"
-        )
+        return batch["inputs"], batch["labels"], bank.classes

@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from mmengine.hooks import Hook
 from torch import Tensor
 
+from selfsup.engine.runner import Runner
 from selfsup.evaluation.arrays import folds
 from selfsup.evaluation.online import OnlineLinear
 from selfsup.methods.base import Method
 from selfsup.registry import HOOKS
-
-if TYPE_CHECKING:
-    from selfsup.engine.runner import Runner
 
 _MOST_CLASSES = 2000  # beyond this it is no longer cheap beside a step
 # The ways in which methods run a backbone, and where the pooled features then are.
