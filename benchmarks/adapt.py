@@ -1,4 +1,4 @@
-"""Does adapting improve the weights that a run starts from? The tables of docs/adapting.md.
+"""Does adapting improve the weights that a run starts from? See docs/benchmarks.md.
 
 python benchmarks/adapt.py DATA OUT ROW... [--seeds 0 1 2] [--minutes M | --iters N]
 

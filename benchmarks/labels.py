@@ -1,4 +1,4 @@
-"""What a hundred labels give with `select` and `selftrain`. The tables of docs/labels.md.
+"""What a hundred labels give with `select` and `selftrain`. See docs/benchmarks.md.
 
 python benchmarks/labels.py DATA OUT ROW... [--set cifar10] [--seeds 0 1 2] [--iters N]
 

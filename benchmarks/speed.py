@@ -1,4 +1,4 @@
-"""Time selfsup and its peers in turn on every stage of training. See docs/performance.md.
+"""Time selfsup and its peers in turn on every stage of training. See docs/benchmarks.md.
 
 python benchmarks/speed.py --data DIR --json speed.json
 """
