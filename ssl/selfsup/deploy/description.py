@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from selfsup.storage.export import read_sidecar
+from selfsup.storage.export import read_sidecar, sidecar_path
 from selfsup.storage.weights import read_preprocessing
 from selfsup.tasks.description import Description
 from selfsup.tasks.foreign import infer_description
@@ -17,9 +17,9 @@ def stored_description(
     """From the JSON beside `path`, else the copy in the model. None if there is neither.
 
     A JSON written by hand needs only the keys that differ from what would be assumed.
-    `detr` replaces its rule.
+    `detr` overrides the JSON's DETR rule.
     """
-    sidecar = path.with_name(path.name + ".json")
+    sidecar = sidecar_path(path)
     embedded = signature.embedded if signature else None
     if not sidecar.is_file():
         return None if embedded is None else Description.from_dict(embedded, path)

@@ -1,4 +1,4 @@
-"""The optional libraries, imported so that none of them reports to its maker."""
+"""The optional libraries, imported with their telemetry turned off."""
 
 from __future__ import annotations
 

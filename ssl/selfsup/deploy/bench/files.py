@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
 from selfsup.console import warn_once
 from selfsup.data.images import ImageSet
 from selfsup.deploy import libraries
-from selfsup.deploy.bench.process import BackendFailed, Job
+from selfsup.deploy.bench.process import Job
 from selfsup.deploy.description import stored_description
 from selfsup.deploy.onnx.calibration import training_images
 from selfsup.deploy.onnx.export import export_onnx
@@ -25,7 +26,7 @@ from selfsup.tasks.scored_split import ScoredSplit
 
 
 class ModelFiles:
-    """Each form is made once and only when asked for."""
+    """Exports and converts a model on first use, into `folder`."""
 
     def __init__(
         self,
@@ -52,11 +53,8 @@ class ModelFiles:
             raise SelfsupError("--precision int8 needs --data, to calibrate on its images.")
         self.signature = read_signature(self.path) if is_onnx(model) else None
         stored = self.signature.precision if self.signature else None
-        if (
-            stored
-            and precision not in (None, "auto")
-            and (stored == "int8") != (precision == "int8")
-        ):
+        stated = precision not in (None, "auto")
+        if stored and stated and (stored == "int8") != (precision == "int8"):
             raise SelfsupError(
                 f"{model} is stored in {stored}, so it cannot run in {precision}. Export the "
                 f"weights again with --precision {'int8' if precision == 'int8' else 'fp32'}."
@@ -68,41 +66,37 @@ class ModelFiles:
             warn_once("int8 is calibrated on scored images. --split holdout keeps them apart.")
 
     def job(self, backend: str, options: RuntimeOptions) -> Job:
-        try:
-            return self._job(backend, options)
-        except SelfsupError as error:
-            raise BackendFailed(str(error)) from error
-
-    def _job(self, backend: str, options: RuntimeOptions) -> Job:
+        job = functools.partial(
+            Job, backend, options=options, image_size=self.image_size, detr=self.detr
+        )
         if backend == "torch":
             if self.weights is None:
-                raise BackendFailed(
+                raise SelfsupError(
                     f"torch cannot run {self.path}. Pass the weights it was exported from, as "
                     "MODEL or with --weights."
                 )
             ours = self.signature is not None and self.signature.embedded is not None
             description = stored_description(self.path, self.signature) if ours else None
             if description is None:
-                return Job(backend, str(self.weights), options)
+                return job(str(self.weights))
             # torch gets the same inputs as the export, and does its own post-processing.
             description = dataclasses.replace(description, postprocess="full")
-            return Job(backend, str(self.weights), options, self.signature, description)
+            return job(str(self.weights), signature=self.signature, description=description)
         libraries.require(backend)
         if is_engine(self.path):
             if backend != "tensorrt":
-                raise BackendFailed(f"{self.path} is a TensorRT engine. Pass the ONNX model.")
-            return Job(backend, str(self.path), options, None, stored_description(self.path, None))
+                raise SelfsupError(f"{self.path} is a TensorRT engine. Pass the ONNX model.")
+            return job(str(self.path), description=stored_description(self.path, None))
         path = self.path if self.is_file else self._exported(backend == "tensorrt")
         signature = self.signature or read_signature(path)
-        description = completed(
-            stored_description(path, signature, self.detr), signature, self.detr
-        )
+        stored = stored_description(path, signature, self.detr)
+        description = completed(stored, signature, self.detr)
         task = task_for(description)
         # OpenVINO takes a hint instead; the others run a graph in the types it is written in.
         if self.precision == "fp16" and signature.precision == "fp32" and backend != "openvino":
-            path = self._halved(path, task.has_head)
+            path = self._in_fp16(path, task.has_head)
         steps = task.pipeline(description)
-        return Job(backend, str(path), options, signature, description, pipeline=steps)
+        return job(str(path), signature=signature, description=description, pipeline=steps)
 
     def _exported(self, for_tensorrt: bool) -> Path:
         options: dict[str, Any] = {"image_size": self.image_size}
@@ -117,7 +111,7 @@ class ModelFiles:
             export_onnx(str(self.weights), path, **options)
         return path
 
-    def _halved(self, source: Path, exact_outputs: bool) -> Path:
+    def _in_fp16(self, source: Path, exact_outputs: bool) -> Path:
         path = self.folder / "fp16.onnx"
         if not path.exists():
             graph = load_graph(source)

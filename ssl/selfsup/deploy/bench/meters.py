@@ -66,7 +66,7 @@ def physical_gpu(cuda_id: int, visible: str | None) -> int | str:
 
 
 class GpuMeter:
-    """Without NVML, gives the reason in place of figures: timing still works."""
+    """GPU memory and utilisation. Without NVML it gives a `note` in place of figures."""
 
     def __init__(self, cuda_id: int) -> None:
         self._memory: list[int] = []

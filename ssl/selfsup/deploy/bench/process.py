@@ -77,11 +77,11 @@ class Measurement:
         self._meter = Meter(options.device_id if options.device == "cuda" else None)
         if job.signature is not None:
             self._plan(job.signature, job.description)
-            shapes = self._pipeline.shapes(self._batch_size, self._batch_size)
-            if job.backend == "tensorrt":  # one engine then serves every smaller batch too
-                shapes = self._pipeline.shapes(1, self._batch_size)
+            # One TensorRT engine also serves every smaller batch.
+            smallest = 1 if job.backend == "tensorrt" else self._batch_size
+            shapes = self._pipeline.shapes(smallest, self._batch_size)
             options = dataclasses.replace(options, shapes=shapes)
-        runtime, description, seconds = _load(job, options)
+        runtime, description, self._load_seconds = _load(job, options)
         if job.signature is None:
             self._plan(runtime.signature, description)
         self._watch = Stopwatch(runtime, self._pipeline, self._meter)
@@ -89,8 +89,6 @@ class Measurement:
             "description": self._pipeline.description,
             "batch_size": self._batch_size,
             "size": self._pipeline.usual_size,
-            "version": runtime.version,
-            "load_ms": 1000 * seconds,
         }
 
     def _plan(self, signature: Signature, description: Description | None) -> None:
@@ -121,7 +119,7 @@ class Measurement:
 
     def figures(self) -> dict[str, Any]:
         figures = self._watch.figures(self._batch_size) | self._meter.figures()
-        usage = self._watch.runtime.usage()  # last, since asking takes memory
+        usage = self._watch.runtime.usage()  # after the meter, because it uses memory
         layers = ", ".join(f"{n} {name}" for name, n in usage.layers.most_common() if n)
         return {
             "provider": usage.provider,
@@ -129,6 +127,9 @@ class Measurement:
             "precision_layers": layers,
             "input_shape": "x".join(map(str, self._pipeline.last_shape)),
             **figures,
+            "batch_size": self._batch_size,
+            "load_ms": 1000 * self._load_seconds,
+            "backend_version": self._watch.runtime.version,
         }
 
 

@@ -50,7 +50,7 @@ class Calibration:
             raise SelfsupError("None of the calibration images is readable.")
 
     def others(self, count: int) -> list[np.ndarray]:
-        """From the far end of the order, so not calibrated on unless images are few."""
+        """Images for the check. They differ from the calibration's if the set is large enough."""
         return (list(self._take(self._order[::-1], count)) * count)[:count]
 
     def feeds(self, pipeline: Pipeline) -> Iterator[dict[str, np.ndarray]]:

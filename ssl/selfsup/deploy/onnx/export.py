@@ -83,20 +83,20 @@ def export_onnx(
     description = dataclasses.replace(
         task.describe(model), postprocess=postprocess, decoding=reference.decoding()
     )
-    free, steps = free_signature(description), task.pipeline(description)
-    plan = steps(free, description, image_size)
+    free, make_pipeline = free_signature(description), task.pipeline(description)
+    plan = make_pipeline(free, description, image_size)
     description, size = plan.description, plan.usual_size
     port = Port(INPUT, (batch_size, free.image.shape[1], *((None, None) if dynamic_size else size)))
-    pipeline = steps(Signature((port,), ()), description)
+    pipeline = make_pipeline(Signature((port,), ()), description)
     pixels = description.preprocessing.pixels
     pictures = None if calibration is None else Calibration(calibration, calibration_images, pixels)
     check = SelfCheck(reference, pipeline, check_batches(pipeline, size, pictures))
 
-    lean = for_inference(model) if fuse else copy.deepcopy(model)
-    lean.to(memory_format=torch.contiguous_format)
+    traced = for_inference(model) if fuse else copy.deepcopy(model)
+    traced.to(memory_format=torch.contiguous_format)
     example = pipeline.feed(sample_pictures(batch_size or 2, size, 0, pixels))[INPUT]
     graph = trace(
-        task.graph(lean, postprocess).eval(),
+        task.graph(traced, postprocess).eval(),
         torch.from_numpy(example),
         dynamic_batch=batch_size is None,
         dynamic_size=dynamic_size,
@@ -118,7 +118,7 @@ def export_onnx(
             figures = check(path, precision)
         if precision == "int8" and not symmetric:
             check.warn_of_openvino(path, figures["error"])
-        graph_edits.keep_outputs(graph.graph, names)
+        graph_edits.prune(graph.graph, names)
         onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(description.to_dict())})
         onnx.save(graph, path)
         onnx.checker.check_model(path)

@@ -8,16 +8,6 @@ from typing import Any
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def replace(field: Any, items: Iterable[Any]) -> None:
-    """Set a repeated protobuf field to `items`, which may be its own members."""
-    copies = []
-    for item in items:
-        copies.append(type(item)())
-        copies[-1].CopyFrom(item)
-    del field[:]
-    field.extend(copies)
-
-
 def reads(node: Any) -> list[str]:
     """The tensors that `node` uses, including those that its branches take from outside."""
     branches = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
@@ -25,25 +15,27 @@ def reads(node: Any) -> list[str]:
     return [*node.input, *inner, *(value.name for graph in branches for value in graph.output)]
 
 
-def prune(graph: Any) -> None:
-    """Remove the nodes and weights that no output depends on."""
-    needed = {value.name for value in graph.output}
+def prune(graph: Any, outputs: Iterable[str]) -> None:
+    """Keep only `outputs`, and the nodes and weights that they depend on.
+
+    ONNX's own extractor misses the tensors that a branch takes from the graph around it.
+    """
+    needed = set(outputs)
+    _remove(graph.output, {value.name for value in graph.output} - needed)
     for index in reversed(range(len(graph.node))):
         if needed.intersection(graph.node[index].output):
             needed.update(name for name in reads(graph.node[index]) if name)
         else:
             del graph.node[index]
     unused = {tensor.name for tensor in graph.initializer} - needed
-    for field in (graph.initializer, graph.input):  # old files list weights as inputs too
-        for index in reversed(range(len(field))):
-            if field[index].name in unused:
-                del field[index]
+    _remove(graph.initializer, unused)
+    _remove(graph.input, unused)  # old files list weights as inputs too
 
 
-def keep_outputs(graph: Any, names: Iterable[str]) -> None:
-    wanted = set(names)
-    replace(graph.output, [value for value in graph.output if value.name in wanted])
-    prune(graph)
+def _remove(field: Any, names: set[str]) -> None:
+    for index in reversed(range(len(field))):
+        if field[index].name in names:
+            del field[index]
 
 
 def unalias_weights(graph: Any) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,29 +30,32 @@ _INT8_WEIGHT_MAX = 64
 
 
 def to_fp16(model: Any, exact_outputs: Iterable[str]) -> None:
-    """Convert `model` in place. The last layers before `exact_outputs` are left as they are."""
+    """Convert `model` in place. The last layers before `exact_outputs` are left as they are.
+
+    ONNX Runtime's converter rounds to fp16 between fp32 nodes too, which would move boxes.
+    """
     onnx, graph = libraries.onnx(), model.graph
     graph_edits.unalias_weights(graph)
     layers = graph_edits.weighted_layers(graph)
     lowered = layers - graph_edits.last_layers(graph, exact_outputs)
     weights = {tensor.name: tensor for tensor in graph.initializer}
-    twins: dict[str, str] = {}  # a tensor's fp16 version
+    halves: dict[str, str] = {}  # the name of each tensor's fp16 version
     computed: set[str] = set()  # those that are computed in fp16
     nodes = []
 
     def cast(source: str, target: str, to: int) -> None:
         nodes.append(onnx.helper.make_node("Cast", [source], [target], f"{target}/Cast", to=to))
 
-    def twin(name: str) -> str:
-        if name and name not in twins:
-            twins[name] = f"{name}/fp16"
+    def in_fp16(name: str) -> str:
+        if name and name not in halves:
+            halves[name] = f"{name}/fp16"
             if name in weights:
                 values = onnx.numpy_helper.to_array(weights[name]).clip(-_FP16_MAX, _FP16_MAX)
                 half = np.asarray(values, np.float16)
-                graph.initializer.append(onnx.numpy_helper.from_array(half, twins[name]))
+                graph.initializer.append(onnx.numpy_helper.from_array(half, halves[name]))
             else:
-                cast(name, twins[name], onnx.TensorProto.FLOAT16)
-        return twins.get(name, name)
+                cast(name, halves[name], onnx.TensorProto.FLOAT16)
+        return halves.get(name, name)
 
     for index, node in enumerate(graph.node):
         values = list(node.input)[: _FOLLOW_FP16.get(node.op_type)]
@@ -59,14 +63,15 @@ def to_fp16(model: Any, exact_outputs: Iterable[str]) -> None:
         if not (index in lowered or (follows and computed.intersection(values))):
             nodes.append(node)
             continue
-        node.input[: len(values)] = [twin(name) for name in values]
+        node.input[: len(values)] = [in_fp16(name) for name in values]
         nodes.append(node)
         for slot, name in enumerate(node.output[: None if node.op_type == "Split" else 1]):
-            node.output[slot] = twins[name] = f"{name}/fp16"
+            node.output[slot] = halves[name] = f"{name}/fp16"
             computed.add(name)
-            cast(twins[name], name, onnx.TensorProto.FLOAT)  # pruned below where nothing needs it
-    graph_edits.replace(graph.node, nodes)
-    graph_edits.prune(graph)
+            cast(halves[name], name, onnx.TensorProto.FLOAT)  # pruned below where nothing needs it
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    graph_edits.prune(graph, [value.name for value in graph.output])
 
 
 def to_int8(
@@ -87,7 +92,7 @@ def to_int8(
 
     graph_edits.unalias_weights(graph)
     lowered = graph_edits.weighted_layers(graph) - graph_edits.last_layers(graph, exact_outputs)
-    lowered -= _token_makers(graph)
+    lowered -= _patch_embeddings(graph)
     quantised: set[str] = set()
     chosen = []
     for index, node in enumerate(graph.node):
@@ -99,11 +104,6 @@ def to_int8(
             if node.op_type != "MatMul":
                 quantised.update(node.output)
     feeds = iter(batches)
-
-    class Reader(quantization.CalibrationDataReader):
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(feeds, None)
-
     source, target = folder / "calibrating.onnx", folder / "int8.onnx"
     onnx.save(model, source)
     types = quantization.QuantType
@@ -111,7 +111,7 @@ def to_int8(
         quantization.quantize_static(
             source,
             target,
-            Reader(),
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
             quant_format=quantization.QuantFormat.QDQ,
             op_types_to_quantize=sorted({node.op_type for node in chosen}),
             nodes_to_quantize=[node.name for node in chosen],
@@ -126,22 +126,22 @@ def to_int8(
             },
         )
     result = onnx.load(target)
-    _round_again(result.graph, graph, lowered)
+    _rebalance_weights(result.graph, graph, lowered)
     return result
 
 
-def _round_again(quantised: Any, original: Any, layers: set[int]) -> None:
+def _rebalance_weights(quantised: Any, original: Any, layers: set[int]) -> None:
     """Keep the quantiser's scales for the weights of `layers`, but round them more exactly."""
     arrays = libraries.onnx().numpy_helper
     stored = {tensor.name: tensor for tensor in (*original.initializer, *quantised.initializer)}
     by_name = {node.name: node for node in quantised.node}
-    makers = {node.output[0]: node for node in quantised.node}
+    producers = {node.output[0]: node for node in quantised.node}
     for layer in (original.node[index] for index in layers):
-        maker = makers.get(by_name[layer.name].input[1])
-        if maker is None or layer.op_type == "ConvTranspose":  # its kernels span several outputs
+        producer = producers.get(by_name[layer.name].input[1])
+        if producer is None or layer.op_type == "ConvTranspose":  # its kernels span several outputs
             continue
-        levels, scale = (stored[name] for name in maker.input[:2])
-        axis = next((field.i for field in maker.attribute if field.name == "axis"), 1)
+        levels, scale = (stored[name] for name in producer.input[:2])
+        axis = next((field.i for field in producer.attribute if field.name == "axis"), 1)
         weights = np.moveaxis(arrays.to_array(stored[layer.input[1]]), axis, 0)
         steps = arrays.to_array(scale).reshape(-1, *[1] * (weights.ndim - 1))
         rounded = round_balanced(np.clip(weights / steps, -_INT8_WEIGHT_MAX, _INT8_WEIGHT_MAX))
@@ -149,7 +149,7 @@ def _round_again(quantised: Any, original: Any, layers: set[int]) -> None:
         levels.CopyFrom(arrays.from_array(values, levels.name))
 
 
-def _token_makers(graph: Any) -> set[int]:
+def _patch_embeddings(graph: Any) -> set[int]:
     """Convolutions whose maps are transposed into tokens, such as a ViT's patch embedding.
 
     They are cheap, and OpenVINO (seen in 2026.5) gives wrong values after a quantised one.

@@ -29,7 +29,7 @@ _REMEDIES = {
 
 
 class SelfCheck:
-    """torch's answers for some batches, which each version of the graph is held against.
+    """Compares each version of an exported graph with torch's outputs for some batches.
 
     `graph` wraps the model as it was loaded, so that fusion is checked too.
     """
@@ -62,21 +62,23 @@ class SelfCheck:
         """Run the model in `path` in ONNX Runtime, and raise unless it agrees with torch."""
         try:
             results = self._run("onnxruntime", path)
-        except SelfsupError as error:
-            raise _failure(str(error).replace(str(path), "it"), precision) from error
-        figures = {"error": max(map(relative_error, results, self._values))}
-        if not figures["error"] <= _LARGEST_ERROR[precision]:
-            raise _failure(f"Its outputs differ from torch's by {figures['error']:.1%}", precision)
-        final = [{k: v for k, v in each.items() if not k.startswith(PROBE)} for each in results]
-        try:
+            error = max(map(relative_error, results, self._values))
+            if not error <= _LARGEST_ERROR[precision]:
+                raise SelfsupError(f"Its outputs differ from torch's by {error:.1%}")
+            final = [{k: v for k, v in each.items() if not k.startswith(PROBE)} for each in results]
             exact = precision == "fp32"
-            return figures | self._graph.agreement(self._batches, final, self._pipeline, exact)
-        except SelfsupError as error:
-            raise _failure(str(error), precision) from error
+            agreement = self._graph.agreement(self._batches, final, self._pipeline, exact)
+        except SelfsupError as failure:
+            reason = str(failure).replace(str(path), "it").rstrip(".")  # the path is temporary
+            raise SelfsupError(
+                f"The {precision} export failed its check, so nothing was written. "
+                f"{reason}. {_REMEDIES[precision]}"
+            ) from failure
+        return {"error": error} | agreement
 
 
 def relative_error(ours: Mapping[str, Any], theirs: Mapping[str, np.ndarray]) -> float:
-    """The largest over the outputs. The levels of a pyramid count as one output."""
+    """The largest relative error of any output. The levels of a pyramid count as one output."""
     sums: dict[str, np.ndarray] = {}
     for name in theirs.keys() & ours.keys():
         expected = theirs[name].astype(np.float64)
@@ -86,10 +88,3 @@ def relative_error(ours: Mapping[str, Any], theirs: Mapping[str, np.ndarray]) ->
         key = name.rstrip("0123456789")
         sums[key] = sums.get(key, 0) + squares
     return max((float(np.sqrt(a / max(b, 1e-24))) for a, b in sums.values()), default=0.0)
-
-
-def _failure(reason: str, precision: str) -> SelfsupError:
-    return SelfsupError(
-        f"The {precision} export failed its check, so nothing was written. "
-        f"{reason.rstrip('.')}. {_REMEDIES[precision]}"
-    )

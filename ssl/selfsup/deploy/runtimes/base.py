@@ -1,4 +1,4 @@
-"""The contract that every back end keeps."""
+"""The interface of a back end."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def parse_device(device: str | None, device_id: int | None = None) -> tuple[str 
 
 @dataclass(frozen=True)
 class Usage:
-    """What really ran: the provider, and the number of weighted layers in each precision."""
+    """The provider that ran the model, and the number of weighted layers in each precision."""
 
     provider: str
     layers: Counter[str]
@@ -80,7 +80,7 @@ class Runtime:
         raise NotImplementedError
 
     def fetch(self) -> dict[str, Any]:
-        """The outputs of the last run, as arrays that later runs leave alone."""
+        """The outputs of the last run, as arrays that later runs do not overwrite."""
         raise NotImplementedError
 
     def usage(self) -> Usage:

@@ -11,8 +11,8 @@ from typing import Any
 
 from selfsup.deploy import libraries
 from selfsup.deploy.runtimes.base import Arrays, Runtime, RuntimeOptions, Usage, brief
-from selfsup.deploy.signature import Signature
 from selfsup.errors import SelfsupError
+from selfsup.tasks.ports import Signature
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _PRECISIONS = {
@@ -40,7 +40,7 @@ class OnnxRuntime(Runtime):
                     "This ONNX Runtime has no CUDA provider. "
                     "Run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
                 )
-            if hasattr(self._ort, "preload_dlls"):
+            if hasattr(self._ort, "preload_dlls"):  # from 1.21 on
                 self._ort.preload_dlls()  # finds the CUDA and cuDNN that came with torch
         self.session = self._open()
         self._names = [port.name for port in self.session.get_outputs()]
@@ -113,12 +113,12 @@ class OnnxRuntime(Runtime):
 
 
 def read_profile(events: Iterable[dict[str, Any]], provider: str) -> Usage:
-    """What a profile says of the weighted layers. Any that left `provider` are an error."""
+    """The precisions of the weighted layers. One that did not run on `provider` is an error."""
     nodes = [event["args"] for event in events if event.get("args", {}).get("provider")]
     weighted = [n for n in nodes if any(op in n["op_name"] for op in ("Conv", "Gemm", "MatMul"))]
-    strays = Counter(node["op_name"] for node in weighted if node["provider"] != provider)
-    if strays:
-        listed = ", ".join(f"{count} {name}" for name, count in strays.items())
+    on_cpu = Counter(node["op_name"] for node in weighted if node["provider"] != provider)
+    if on_cpu:
+        listed = ", ".join(f"{count} {name}" for name, count in on_cpu.items())
         raise SelfsupError(
             f"ONNX Runtime fell back to the CPU for {listed}. Use --device cpu, or an export "
             "in fp32 or fp16."

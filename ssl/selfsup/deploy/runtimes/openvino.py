@@ -8,8 +8,8 @@ from typing import Any
 
 from selfsup.deploy import libraries
 from selfsup.deploy.runtimes.base import Arrays, Runtime, RuntimeOptions, Usage, brief
-from selfsup.deploy.signature import Signature
 from selfsup.errors import SelfsupError
+from selfsup.tasks.ports import Signature
 
 _HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
@@ -69,7 +69,7 @@ class OpenVinoRuntime(Runtime):
 
     def usage(self) -> Usage:
         layers: Counter[str] = Counter()
-        if not self._provider.startswith("NPU"):  # which shows no graph
+        if not self._provider.startswith("NPU"):  # an NPU does not expose its graph
             for node in self._compiled.get_runtime_model().get_ordered_ops():
                 facts = node.get_rt_info()
                 if facts["layerType"].astype(str).lower() in _WEIGHTED:

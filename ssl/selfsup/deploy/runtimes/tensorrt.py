@@ -13,8 +13,8 @@ import numpy as np
 from selfsup.deploy import libraries
 from selfsup.deploy.runtimes.base import Arrays, Runtime, RuntimeOptions, Usage
 from selfsup.deploy.runtimes.tensorrt_engine import build_engine, cache_path
-from selfsup.deploy.signature import Port, Signature
 from selfsup.errors import SelfsupError
+from selfsup.tasks.ports import Port, Signature
 
 # Words for each type in the engine inspector's text. "bfloat16" must be tried before "float".
 _TYPE_WORDS = {

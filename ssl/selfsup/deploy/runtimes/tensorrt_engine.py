@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from selfsup.data.store.cache_folder import cache_root
 from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
@@ -27,8 +27,7 @@ def cache_path(model: Path, options: RuntimeOptions, platform: str) -> Path:
             with path.open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
-    root = Path(os.environ.get("SELFSUP_CACHE") or Path.home() / ".cache" / "selfsup")
-    return root / "tensorrt" / f"{digest.hexdigest()[:32]}.engine"
+    return cache_root() / "tensorrt" / f"{digest.hexdigest()[:32]}.engine"
 
 
 def build_engine(trt: Any, logger: Any, model: Path, options: RuntimeOptions, out: Path) -> None:
