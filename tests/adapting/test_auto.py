@@ -10,10 +10,11 @@ from sklearn.metrics import average_precision_score
 from sklearn.preprocessing import normalize
 
 import selfsup
-from selfsup.api import auto_choice, auto_starts
 from selfsup.cli.main import main
 from selfsup.evaluation.class_ranking import ClassRanking
 from selfsup.evaluation.outcomes import Outcomes
+from selfsup.search import choice, starts
+from selfsup.search.searcher import Searcher
 from selfsup.storage.auto import Candidate, Search
 from selfsup.weights.starts import find_starts
 from tests.processes import on_processes
@@ -44,7 +45,7 @@ def test_ranking_is_scikit_learns_average_precision_without_the_own_group():
 def candidate(name, rng, noise):
     """A model whose features are its classes' corners, plus noise."""
     found = ranking(np.eye(10)[LABELS] + noise * rng.normal(size=(100, 10)))
-    outcomes = auto_choice.stored(found.outcomes[auto_choice.KEY])
+    outcomes = choice.stored(found.outcomes[choice.KEY])
     return Candidate(name, "try", name, scores=dict(found), outcomes=outcomes)
 
 
@@ -54,7 +55,7 @@ def test_the_start_wins_unless_a_run_is_really_better(noise, least, most):
     for _ in range(100):
         start = candidate("start", rng, 0.4)
         runs = [candidate(str(number), rng, noise) for number in range(4)]
-        wins.append(auto_choice.decide(start, runs)[0] is not start)
+        wins.append(choice.decide(start, runs)[0] is not start)
     assert least <= np.mean(wins) <= most
 
 
@@ -105,7 +106,7 @@ def test_a_search_survives_a_failure_and_a_stop(splits, start, tmp_path):
 
 
 def test_the_folder_stands_for_a_run_that_wins(splits, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto_choice, "decide", lambda _, runs: (runs[0], "It is better."))
+    monkeypatch.setattr(choice, "decide", lambda _, runs: (runs[0], "It is better."))
     found = search(splits, start, tmp_path / "auto", [], minutes=1)
     assert [each.role for each in found.candidates] == ["start", "teacher", "final"]
     exported = selfsup.export(found, tmp_path / "backbone.onnx")
@@ -123,7 +124,7 @@ def test_the_folder_stands_for_a_run_that_wins(splits, start, tmp_path, monkeypa
 
 
 def test_the_default_takes_over_from_a_final_run_that_fails(splits, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto._Searcher, "explore", lambda _, __, plan: plan | {"views": "photo"})
+    monkeypatch.setattr(Searcher, "explore", lambda _, __, plan: plan | {"views": "photo"})
     made, trouble = [], {"final_simclr_photo": MemoryError(), "final_simclr": KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
         search(splits, start, tmp_path, made, trouble)
@@ -154,13 +155,13 @@ def test_starts_offline_and_for_a_fixed_backbone(start, monkeypatch):
             raise selfsup.SelfsupError("Cannot download it.")
         return selfsup.load_backbone(name)
 
-    monkeypatch.setattr(auto_starts, "load_backbone", offline)
-    candidates, notes = auto_starts.starts_and_teachers([start], None, "resnet18", on_gpu=False)
+    monkeypatch.setattr(starts, "load_backbone", offline)
+    candidates, notes = starts.starts_and_teachers([start], None, "resnet18", on_gpu=False)
     roles = [(each.role, each.weights) for each in candidates]
     assert roles == [("start", "random:resnet18"), ("teacher", start)]
     assert "trained from scratch" in notes[-1]
     with pytest.raises(selfsup.SelfsupError, match="Cannot download"):
-        auto_starts.starts_and_teachers(["timm:resnet18"], None, None, on_gpu=False)
+        starts.starts_and_teachers(["timm:resnet18"], None, None, on_gpu=False)
 
 
 def test_from_scratch_the_backbone_learns_at_the_full_rate(splits, start, tmp_path):
@@ -186,8 +187,8 @@ def test_a_try_that_is_credibly_better_wins_where_the_final_run_is_not():
     def run(name, gain):
         effects = np.random.default_rng(0).normal(size=100) * 0.1 * (name != "start")
         effects = np.roll(effects, len(name))
-        outcomes = auto_choice.stored(Outcomes(50 + gain, effects))
-        return Candidate(name, "try", name, scores={auto_choice.KEY: 50 + gain}, outcomes=outcomes)
+        outcomes = choice.stored(Outcomes(50 + gain, effects))
+        return Candidate(name, "try", name, scores={choice.KEY: 50 + gain}, outcomes=outcomes)
 
-    winner, _ = auto_choice.decide(run("start", 0), [run("final", 1.6), run("try", 2.2)])
+    winner, _ = choice.decide(run("start", 0), [run("final", 1.6), run("try", 2.2)])
     assert winner.name == "try"

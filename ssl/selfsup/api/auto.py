@@ -2,56 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
-import shlex
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from selfsup.api import auto_choice as choice
-from selfsup.api.auto_starts import starts_and_teachers
 from selfsup.api.data_options import data_keys
 from selfsup.api.export import export
 from selfsup.api.probe import probe
-from selfsup.api.train import StrPath, train
-from selfsup.backbones.base import Backbone
+from selfsup.api.train import train
 from selfsup.console import logger
-from selfsup.data.formats import with_format
-from selfsup.data.opening import open_splits, resolve_settings
-from selfsup.data.settings import DataSettings, absolute
+from selfsup.data.settings import absolute
 from selfsup.errors import SelfsupError
-from selfsup.evaluation import names
-from selfsup.evaluation.class_ranking import ClassRanking
-from selfsup.methods.distill_teacher import input_size
-from selfsup.models.build import with_channels
-from selfsup.ops import ranks
-from selfsup.ops.device import training_device
-from selfsup.ops.distributed import rank, world_size
-from selfsup.storage.atomic import write_text
-from selfsup.storage.auto import FILE_NAME, WINNER, Candidate, Search
-from selfsup.storage.pixel_format import RGB
-from selfsup.storage.run_folder import POINTER, RunFolder, read_summary
-from selfsup.weights.load import load_backbone, weights_name
-
-# Shares of the budget.
-_TRY = 0.06
-_TRIES_END = 0.42
-_SHORTEST_TRY = 15.0  # seconds. With less, a try says nothing, and all goes to the default.
-_TIMEOUT = 600
+from selfsup.search.searcher import Searcher, open_search
+from selfsup.storage.auto import Search
+from selfsup.weights.load import weights_name
 
 
 def auto(
-    data: StrPath,
-    val_data: StrPath,
+    data: str | Path,
+    val_data: str | Path,
     *,
     minutes: float,
-    work_dir: StrPath,
-    weights: StrPath | Sequence[StrPath] = (),
-    teacher: StrPath | None = None,
+    work_dir: str | Path,
+    weights: str | Path | Sequence[str | Path] = (),
+    teacher: str | Path | None = None,
     backbone: str | None = None,
     image_size: int | None = None,
     workers: int | None = None,
@@ -78,220 +57,12 @@ def auto(
         "backbone": backbone,
         "image_size": image_size,
         "seed": seed,
-        "data_keys": json.loads(json.dumps(data_keys(cfg_options))),
+        "data_keys": json.loads(json.dumps(data_keys(cfg_options))),  # as auto.json stores them
     }
-    folder, place = Path(work_dir).expanduser().resolve(), training_device(device)
-    with ranks.process_group(place, _TIMEOUT), contextlib.ExitStack() as held:
-        search = ranks.from_first(lambda: _open(folder, request, resume, place.type, held))
+    with open_search(Path(work_dir).expanduser().resolve(), request, resume, device) as search:
         if search.winner is None:
-            _Searcher(search, 60 * minutes, began - search.spent, workers, device).run()
-    logger.info(f"Report: {folder / 'report.html'}\n{search.reason}")
+            train_here = partial(train, workers=workers, device=device)
+            probe_here = partial(probe, workers=workers, device=device)
+            Searcher(search, 60 * minutes, began, train_here, probe_here, export).run()
+    logger.info(f"Report: {search.work_dir / 'report.html'}\n{search.reason}")
     return search
-
-
-def _open(
-    folder: Path, request: dict[str, Any], resume: bool, device: str, held: contextlib.ExitStack
-) -> Search:
-    held.enter_context(RunFolder(folder).claim(continuing=False))
-    if not (folder / FILE_NAME).exists():
-        named = request["weights"], request["teacher"], request["backbone"]
-        return Search(folder, request, *starts_and_teachers(*named, on_gpu=device == "cuda"))
-    if not resume:
-        raise SelfsupError(f"{folder} holds a search. Add --resume, or use a new --work-dir.")
-    search = Search.open(folder)
-    if differing := [key for key in request if request[key] != search.request[key]]:
-        raise SelfsupError(
-            f"Cannot resume: {differing[0]} was {search.request[differing[0]]!r} and is "
-            f"{request[differing[0]]!r} now. Restore it, or use a new --work-dir."
-        )
-    return search
-
-
-class _Searcher:
-    """Every process runs this alike. Only the first reads the clock, scores and writes."""
-
-    def __init__(
-        self, search: Search, seconds: float, began: float, workers: int | None, device: str | None
-    ) -> None:
-        self.search, self.seconds, self.began = search, seconds, began
-        self.machine: dict[str, Any] = {"workers": workers, "device": device}
-        request = search.request
-        self.options = {f"data.{key}": value for key, value in request["data_keys"].items()}
-        places = {"source": request["data"], "val_source": request["val_data"]}
-        settings = DataSettings.from_config(
-            {**places, "image_size": request["image_size"], **request["data_keys"]}
-        )
-        with ranks.together():
-            size, self.splits = resolve_settings(settings).image_size, open_splits(settings)
-            assert size is not None
-            self.size = size
-            self.pixels = with_format(settings, self.splits.train).pixels or RGB
-
-    def elapsed(self) -> float:
-        return ranks.from_first(lambda: time.time() - self.began)
-
-    def save(self) -> None:
-        self.search.spent = self.elapsed()
-        ranks.from_first(self.search.save)
-
-    def note(self, text: str) -> None:
-        if text not in self.search.notes:
-            self.search.notes.append(text)
-            logger.info(text)
-
-    def run(self) -> None:
-        search = self.search
-        for note in search.notes:
-            logger.info(note)
-        for candidate in search.candidates:
-            if candidate.role in ("start", "teacher") and not candidate.outcomes:
-                self.score(candidate)
-        start = choice.best(choice.scored(search.candidates, "start"))
-        self.deliver(start)
-        default = _default(start)
-        self.attempt("final", self.explore(start, default), None)
-        self.attempt("final", default, None)  # only if that one failed
-        runs = [run for role in ("final", "try") for run in choice.scored(search.candidates, role)]
-        winner, search.reason = choice.decide(start, runs)
-        self.deliver(winner)
-        search.winner = winner.name
-        ranks.from_first(lambda: write_text(search.work_dir / "report.html", choice.page(search)))
-        self.save()
-
-    def explore(self, start: Candidate, default: dict[str, Any]) -> dict[str, Any]:
-        """The options of the leading try. Views are chosen first, and then what to learn from."""
-        candidates, brief = self.search.candidates, _TRY * self.seconds
-        pretrained = "weights" in default
-        teachers = choice.scored(candidates, "teacher")
-        teacher = choice.best(teachers) if teachers else None
-        if teacher and (teacher.weights == start.weights or choice.best([start, teacher]) is start):
-            teacher = None
-            self.note(f"No teacher scores above {start.name}, so distill is not tried.")
-        distilling = teacher and {"config": "distill", "teacher": teacher.weights}
-
-        def lead() -> dict[str, Any]:
-            tries = choice.scored(candidates, "try")
-            return {**choice.leader(tries).options} if tries else default
-
-        if brief < _SHORTEST_TRY:  # random weights gain most from a teacher
-            plan = default | (distilling if distilling and not pretrained else {})
-            self.note(f"The time is too short for tries, so all of it goes to {plan['config']}.")
-            return plan
-        for views in (None, "overhead", "photo" if pretrained else "microscopy"):
-            self.attempt("try", default | ({"views": views} if views else {}), brief)
-        if teacher and distilling:
-            # The teacher's pass over the pool is cached for the final run, if there is time for it.
-            labelled = len(self.splits.queries) + len(self.splits.bank or ())
-            one_pass = teacher.seconds * len(self.splits.train) / labelled
-            more = one_pass if one_pass < 3 * brief else brief
-            self.attempt("try", lead() | distilling, brief + more)
-        return lead()
-
-    def attempt(self, role: str, options: dict[str, Any], seconds: float | None) -> None:
-        """Train and score, unless that is done. `seconds=None` takes the time that is left."""
-        search = self.search
-        name = "_".join([role, options["config"], *filter(None, [options.get("views")])])
-        finals = [each for each in search.candidates if each.role == "final"]
-        sound = [each for each in finals if role == "final" and not each.error]
-        run = sound[0] if sound else search.named(name)
-        if run is None:
-            now, scoring = self.elapsed(), search.candidates[0].seconds
-            if seconds is None:
-                seconds = self.seconds - now - scoring - 1
-                if seconds < 2 * scoring:  # a run is scored at its start and at its end
-                    return self.note("No time is left for a final run. Raise --minutes.")
-            elif now + seconds / 2 > _TRIES_END * self.seconds or finals:
-                return
-            run = Candidate(name, role, name, options | {"minutes": seconds / 60})
-            search.candidates.append(run)
-            self.save()
-        if run.outcomes or run.error:
-            return
-        logger.info(f"\n{run.name}: {run.options['minutes']:.3g} minutes")
-        request, folder = search.request, search.work_dir / run.weights
-        shared = {key: request[key] for key in ("data", "val_data", "seed")}
-        shared["image_size"] = self.size
-        # A try is scored once, here, so it needs no curve.
-        brief = {"custom_hooks": [], "report": False} if role == "try" else {}
-        try:
-            train(
-                **run.options,
-                **shared,
-                **self.machine,
-                work_dir=folder,
-                resume=True,
-                cfg_options=self.options | brief,
-            )
-            run.command = ranks.from_first(
-                lambda: _command(run.options | shared, self.options, folder)
-            )
-            self.score(run)
-        except Exception as error:  # whatever went wrong, the other tries are still worth making
-            run.error = str(error) or type(error).__name__
-            logger.warning(f"{run.name} failed: {run.error}")
-            self.save()
-
-    def path(self, candidate: Candidate) -> str:
-        is_run = candidate.role in ("try", "final")
-        return str(self.search.work_dir / candidate.weights) if is_run else candidate.weights
-
-    def score(self, candidate: Candidate) -> None:
-        began, size = time.time(), self.size
-        weights: str | Backbone = self.path(candidate)
-        if candidate.role in ("start", "teacher"):
-            weights = backbone = load_backbone(candidate.weights)
-            size = input_size(backbone, self.size) if candidate.role == "teacher" else size
-            if backbone.in_channels != self.pixels.channels:  # as a run from them would begin
-                weights = backbone = with_channels(backbone, self.pixels.channels)
-                backbone.preprocessing = backbone.preprocessing.with_pixels(self.pixels, True)
-        few = len(self.splits.queries) + len(self.splits.bank or ()) <= 5000
-        found = probe(
-            weights,
-            self.search.request["val_data"],
-            evaluators=[ClassRanking(), "LeaveOneOut" if few else "KNN"],
-            image_size=size,
-            cfg_options=self.options,
-            **self.machine,
-        )
-
-        def kept() -> tuple[dict[str, float], dict[str, Any], float]:
-            if choice.KEY not in found.outcomes:
-                raise SelfsupError(
-                    f"{candidate.name} cannot be scored: its features are not finite, or no class "
-                    "has two labelled images."
-                )
-            return dict(found), choice.stored(found.outcomes[choice.KEY]), time.time() - began
-
-        candidate.scores, candidate.outcomes, candidate.seconds = ranks.from_first(kept)
-        shown = (
-            f"{key} {names.shown(candidate.scores, key)}"
-            for key in names.main_keys(candidate.scores)
-        )
-        logger.info(f"{candidate.name}: {', '.join(shown)}")
-        self.save()
-
-    def deliver(self, candidate: Candidate) -> None:
-        """Make the folder stand for `candidate`, as a run's stands for its last checkpoint."""
-        with ranks.together():
-            if rank() == 0:
-                export(self.path(candidate), self.search.work_dir / WINNER)
-                write_text(self.search.work_dir / POINTER, WINNER)
-
-
-def _default(start: Candidate) -> dict[str, Any]:
-    # As `weights`, a random backbone would get the low rate that pretrained ones need.
-    origin = "backbone" if start.weights.startswith("random:") else "weights"
-    return {"config": "simclr", origin: start.weights.removeprefix("random:")}
-
-
-def _command(options: dict[str, Any], keys: dict[str, Any], folder: Path) -> str:
-    """The `train` command that repeats the run in `folder`."""
-    summary = read_summary(folder)
-    flags = {k: v for k, v in options.items() if k not in ("config", "minutes")}
-    flags["iters"] = summary["max_iters"]
-    if summary["iter"] < summary["max_iters"]:
-        keys = {**keys, "train_cfg.end_at_iter": summary["iter"]}
-    words = [word for k, v in flags.items() for word in (f"--{k.replace('_', '-')}", str(v))]
-    words += ["--cfg-options", *(f"{k}={v!r}" for k, v in keys.items())] if keys else []
-    launcher = f"torchrun --nproc_per_node {world_size()} -m " if world_size() > 1 else ""
-    return f"{launcher}selfsup train {shlex.join([options['config'], *words])}"

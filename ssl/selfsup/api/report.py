@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from selfsup.api import auto_choice
 from selfsup.api.encoder import open_encoder
 from selfsup.console import logger
 from selfsup.deploy.loading import open_model
@@ -17,6 +16,7 @@ from selfsup.ops.device import pick_device
 from selfsup.reports.content import read_run
 from selfsup.reports.illustrator import Illustrator
 from selfsup.reports.page import render
+from selfsup.search import choice
 from selfsup.storage import auto
 from selfsup.storage.atomic import write_text
 
@@ -53,7 +53,7 @@ def report(
         if search.winner is None:
             raise SelfsupError(f"The search in {folder} has not ended. Finish it with --resume.")
         if len(folders) == 1:
-            write_text(target, auto_choice.page(search))
+            write_text(target, choice.page(search))
             return target
         if search.winning_run is None:
             raise SelfsupError(f"No run won in {folder}. Name one of the run folders inside it.")

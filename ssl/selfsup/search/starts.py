@@ -1,4 +1,4 @@
-"""The weights that `auto` may start from, and those that can only teach."""
+"""The weights that `auto` may start from, and the teachers that it may distil from."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PUBLIC = {"resnet18": "timm:resnet18.a1_in1k", "resnet50": "timm:resnet50.a1_in
 def starts_and_teachers(
     weights: Sequence[str], teacher: str | None, backbone: str | None, on_gpu: bool
 ) -> tuple[list[Candidate], list[str]]:
-    """The candidates, and notes on how they were chosen. What the user named must open."""
+    """The candidates and notes on their choice. Only default weights may fail to load."""
     notes: list[str] = []
 
     def available(name: str) -> bool:
@@ -30,17 +30,18 @@ def starts_and_teachers(
 
     opened = {name: load_backbone(name) for name in (*weights, *([teacher] if teacher else []))}
     starts = list(dict.fromkeys(weights))
-    teachers = [teacher] if teacher else [_TEACHER] * available(_TEACHER)
+    teachers = [teacher] if teacher else list(filter(available, [_TEACHER]))
     if backbone is not None:
         backbone_spec(backbone)  # refuses an unknown name
         others = [name for name in starts if not is_a(opened[name], backbone)]
-        notes += [f"{name} is no {backbone}, so it can only teach." for name in others]
+        notes += [f"{name} is not a {backbone}, so it is only a teacher." for name in others]
         starts, teachers = [name for name in starts if name not in others], teachers + others
     if not starts:
         name = backbone or ("resnet50" if on_gpu else "resnet18")
         public = _PUBLIC.get(name, f"timm:{name.removeprefix('timm:')}")
-        starts = [public] * available(public)
-        starts += [_TEACHER] * (backbone is None and _TEACHER in teachers)
+        starts = [public] if available(public) else []
+        if backbone is None and _TEACHER in teachers:
+            starts.append(_TEACHER)
         if not starts:
             starts = [f"random:{name}"]
             notes.append(f"With no pretrained weights at hand, {name} is trained from scratch.")

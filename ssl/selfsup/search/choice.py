@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.evaluation import names
 from selfsup.evaluation.outcomes import Difference, Outcomes, compare
 from selfsup.reports.auto import render
 from selfsup.storage.auto import Candidate, Search
@@ -54,8 +55,8 @@ def decide(start: Candidate, runs: Sequence[Candidate]) -> tuple[Candidate, str]
     gain = difference(top, start)
     sureness = gain.sureness(len(runs))
     figures = (
-        f"{gain.value:+.1f} points of {KEY} (95%: {gain.low:+.1f} to {gain.high:+.1f}) on the "
-        "same labelled images"
+        f"{gain.value:+.1f} points of {names.in_words(KEY)} (95%: {gain.low:+.1f} to "
+        f"{gain.high:+.1f}) on the same labelled images"
     )
     if better:
         return top, (
@@ -66,7 +67,7 @@ def decide(start: Candidate, runs: Sequence[Candidate]) -> tuple[Candidate, str]
     if gain.value > 0:
         needed = gain.units_to_tell(max(gain.value, 1))
         unit = "labels" if (start.outcomes or {}).get("groups") is None else "labelled groups"
-        return start, f"{said}That may be noise: about {needed:,} {unit} would tell."
+        return start, f"{said}That may be noise: about {needed:,} {unit} would settle it."
     return start, (
         f"{said}Training on this pool did not help. Check that it shows the same kind of thing as "
         "the labelled images."
@@ -75,8 +76,6 @@ def decide(start: Candidate, runs: Sequence[Candidate]) -> tuple[Candidate, str]
 
 def page(search: Search) -> str:
     """The report of a search that has ended."""
-    start, runs = (
-        best(scored(search.candidates, "start")),
-        scored(search.candidates, "try", "final"),
-    )
+    start = best(scored(search.candidates, "start"))
+    runs = scored(search.candidates, "try", "final")
     return render(search, KEY, {run.name: difference(run, start) for run in runs})
