@@ -11,7 +11,9 @@ HERE = Path(__file__).parent
 def install(commit, target):
     """The source tree is the installed package: nothing in it is compiled."""
     archive = subprocess.run(
-        ["git", "archive", commit, "ssl", "configs"], cwd=HERE.parents[1], capture_output=True
+        ["git", "archive", commit, "ssl", "configs", "docs"],
+        cwd=HERE.parents[1],
+        capture_output=True,
     )
     assert archive.returncode == 0, f"{commit} is not in this clone: git fetch --unshallow"
     subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)

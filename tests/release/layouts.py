@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import tifffile
 from PIL import Image
 
 SIDE = 16
@@ -78,10 +79,13 @@ def pictures(folder, numbers, suffix=".png"):
         picture(f"{folder}/{number}{suffix}")
 
 
-def mask(path, number):
-    values = np.zeros((SIDE, SIDE), np.uint8)
-    values[2:9, 1:8] = 1 + number % 2
-    write(path, encoded(values))
+def picture_and_mask(path, mask_path, number):
+    """A red or a green rectangle on dark noise, which a segmenter learns in a few steps."""
+    mask = np.zeros((SIDE, SIDE), np.uint8)
+    mask[2:12, number % 5 : 10 + number % 5] = 1 + number % 2
+    colours = np.array([(0, 0, 0), (190, 0, 0), (0, 190, 0)], np.uint8)
+    write(path, encoded(colours[mask] + noise(path) // 4, Path(path).suffix))
+    write(mask_path, encoded(mask))
 
 
 def class_folders(root, numbers):
@@ -330,8 +334,8 @@ def write_masks():
     def pairs(root, image, its_mask, numbers):
         write_lines(f"{root}/classes.txt", ["background", "cell", "wall"])
         for number in numbers:
-            picture(f"{root}/{image.format(number, patient(number))}")
-            mask(f"{root}/{its_mask.format(number, patient(number))}", number)
+            names = (f"{root}/{each}".format(number, patient(number)) for each in (image, its_mask))
+            picture_and_mask(*names, number)
 
     pairs("masks", "images/{}.png", "masks/{}.png", ALL)
     pairs("masks_other", "images/{}.png", "masks/{}.png", range(30, 38))
@@ -356,6 +360,15 @@ def write_masks():
     write_lines("masks_voc/ImageSets/Segmentation/val.txt", ALL[17:])
 
 
+def write_bands():
+    """Class folders of 16-bit images with five bands."""
+    for number in ALL:
+        path = Path(f"bands/{name(number)}/{number}.tif")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        values = 1000 + 9 * noise(number, (SIDE, SIDE, 5)).astype(np.uint16)
+        tifffile.imwrite(path, values, photometric="minisblack", planarconfig="contig")
+
+
 def write_all():
     """Write every layout into the current folder."""
     write_folders()
@@ -363,3 +376,4 @@ def write_all():
     write_containers()
     write_boxes()
     write_masks()
+    write_bands()
