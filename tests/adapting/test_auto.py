@@ -11,7 +11,7 @@ from sklearn.preprocessing import normalize
 
 import selfsup
 from selfsup.cli.main import main
-from selfsup.evaluation.class_ranking import ClassRanking
+from selfsup.evaluation.leave_one_out import ClassRanking
 from selfsup.evaluation.outcomes import Outcomes
 from selfsup.search import choice, starts
 from selfsup.search.searcher import Searcher

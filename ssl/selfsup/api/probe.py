@@ -20,7 +20,7 @@ from selfsup.errors import SelfsupError
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.collapse import collapse_warning
 from selfsup.evaluation.outcomes import Measured, with_intervals
-from selfsup.evaluation.ranking import standings
+from selfsup.evaluation.significance import standings
 from selfsup.storage.file_kinds import is_onnx
 from selfsup.tasks.classification.saved_probe import check_target, save_probe
 from selfsup.tasks.features.task import has_few

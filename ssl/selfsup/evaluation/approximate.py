@@ -1,14 +1,13 @@
-"""Approximate cosine search: a faiss index proposes neighbours, and the bank itself ranks them."""
+"""Approximate cosine search: a faiss index proposes neighbours, and exact cosines rank them."""
 
 from __future__ import annotations
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from selfsup.evaluation.arrays import ROWS, all_finite, dot_products, sample_rows, unit_rows
+from selfsup.evaluation.arrays import ROWS, all_finite, sample_rows, unit_rows
 from selfsup.evaluation.checks import whole
 from selfsup.evaluation.neighbours import Neighbours, nearest
 
@@ -46,7 +45,7 @@ class ApproximateIndex:
         """Like the exact `nearest`."""
         if len(bank) <= k * self.refine or not all_finite(queries, bank):
             return nearest(queries, bank, k, offset, device)
-        proposed = self._propose(queries, bank, k * self.refine, device)
+        proposed = self._propose(queries, bank, k * self.refine)
         found = Neighbours.filled(len(queries), k, -math.inf)
         step = max(1, _RANKED_VALUES // (proposed.shape[1] * bank.shape[1]))
         for start in range(0, len(queries), step):
@@ -66,61 +65,21 @@ class ApproximateIndex:
             )
         return found
 
-    def _propose(self, queries: Tensor, bank: Tensor, count: int, device: str) -> Tensor:
-        """(Q, count) bank rows, padded with -1. Matrix products run in torch, which is faster."""
+    def _propose(self, queries: Tensor, bank: Tensor, count: int) -> Tensor:
+        """(Q, count) bank rows, padded with -1."""
         import faiss
-        from faiss.contrib import ivf_tools
 
         lists = min(self.lists or round(math.sqrt(len(bank))), len(bank))
-        sample = unit_rows(bank[sample_rows(len(bank), 4 * ROWS)].to(device))
-        mean = sample.mean(0)
-        sample -= mean
-        axes = torch.linalg.eigh(sample.T @ sample)[1][:, -self.dimensions :]
-        axes = axes.T.contiguous()
-        del sample
-        scratch = torch.empty(ROWS, bank.shape[1], device=device)
-
-        def project(rows: Tensor) -> Tensor:
-            return dot_products(unit_rows(rows, out=scratch[: len(rows)]).sub_(mean), axes)
-
-        chosen = sample_rows(len(bank), max(32 * lists, ROWS))
-        points = torch.cat([project(bank[rows]) for rows in chosen.split(ROWS)])
-        centres = _centres(points, lists)
-        cells = faiss.IndexFlatL2(len(axes))
-        cells.add(centres.cpu().numpy())
-        index = faiss.IndexIVFScalarQuantizer(
-            cells, len(axes), lists, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_L2, False
-        )
-        index.train(points.cpu().numpy())
+        sample = unit_rows(bank[sample_rows(len(bank), max(32 * lists, ROWS))])
+        dimensions = min(self.dimensions, *sample.shape)
+        index = faiss.index_factory(bank.shape[1], f"PCA{dimensions},IVF{lists},SQ8")
+        cells = faiss.extract_index_ivf(index)
+        cells.nprobe = min(self.probes, lists)
+        cells.cp.min_points_per_centroid = 1  # or faiss prints a warning for small banks
+        index.train(sample.numpy())
         for block in bank.split(ROWS):
-            points = project(block)
-            homes = _closest(points, centres, 1)[:, 0]
-            ivf_tools.add_preassigned(index, points.cpu().numpy(), homes.cpu().numpy())
-        index.nprobe = min(self.probes, lists)
-        proposed = []
-        for block in queries.split(ROWS):
-            points = project(block)
-            visits = _closest(points, centres, index.nprobe).cpu().numpy()
-            proposed.append(
-                ivf_tools.search_preassigned(index, points.cpu().numpy(), count, visits)[1]
-            )
-        return torch.from_numpy(np.concatenate(proposed))
-
-
-def _closest(points: Tensor, centres: Tensor, count: int) -> Tensor:
-    closeness = dot_products(points, centres).sub_(centres.square().sum(1), alpha=0.5)
-    return closeness.topk(count).indices
-
-
-def _centres(points: Tensor, count: int) -> Tensor:
-    """A few rounds of k-means: cells only have to be compact, not optimal."""
-    centres = points[sample_rows(len(points), count, seed=1)]
-    for _ in range(8):
-        homes = torch.cat([_closest(block, centres, 1)[:, 0] for block in points.split(ROWS)])
-        sizes = torch.bincount(homes, minlength=count)[:, None]
-        sums = torch.zeros_like(centres).index_add_(0, homes, points)
-        centres = torch.where(sizes > 0, sums / sizes, centres)
-    return centres
+            index.add(unit_rows(block).numpy())
+        return torch.from_numpy(index.search(unit_rows(queries).numpy(), count)[1])
 
 
 def recall(found: Tensor, exact: Tensor) -> float:

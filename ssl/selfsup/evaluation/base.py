@@ -1,4 +1,4 @@
-"""What evaluators are given, and what they look like."""
+"""The base class of evaluators, and the features that they are given."""
 
 from __future__ import annotations
 
@@ -58,19 +58,3 @@ class Evaluator:
 
     def __call__(self, data: Any) -> dict[str, float]:
         raise NotImplementedError
-
-
-class ShardedEvaluator(Evaluator):
-    """An evaluator that lets each process keep its own part of the bank."""
-
-    def search(self, queries: Tensor, bank: Tensor, offset: int, device: str) -> list[Tensor]:
-        """Work on the bank's rows from `offset` on. Runs on every process; `bank` may be empty."""
-        raise NotImplementedError
-
-    def merge(self, parts: Sequence[list[Tensor]], data: Features) -> dict[str, float]:
-        """Scores from the results of `search`, in bank order. `data.bank` may be None."""
-        raise NotImplementedError
-
-    def __call__(self, data: Features) -> dict[str, float]:
-        assert data.bank is not None
-        return self.merge([self.search(data.queries, data.bank, 0, data.device)], data)

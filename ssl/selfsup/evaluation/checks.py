@@ -28,20 +28,17 @@ def positive(owner: object, key: str, value: Any, below: float = math.inf) -> fl
     return float(value)
 
 
-def several(owner: object, key: str, value: Any) -> list[Any]:
-    """One value or a list of them, as a list."""
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if not values:
-        raise _refuse(owner, key, "a number or a list of numbers", value)
-    return values
+def _as_list(value: Any) -> list[Any]:
+    """One value or several. An empty list counts as one value, which the checks then refuse."""
+    return list(value) if isinstance(value, list | tuple) and value else [value]
 
 
 def wholes(owner: object, key: str, value: Any) -> list[int]:
-    return list(dict.fromkeys(whole(owner, key, item) for item in several(owner, key, value)))
+    return list(dict.fromkeys(whole(owner, key, item) for item in _as_list(value)))
 
 
 def positives(owner: object, key: str, value: Any) -> list[float]:
-    return sorted({positive(owner, key, item) for item in several(owner, key, value)})
+    return sorted({positive(owner, key, item) for item in _as_list(value)})
 
 
 def checked_labels(owner: object, labels: Tensor | None, multi_label: bool = False) -> Tensor:

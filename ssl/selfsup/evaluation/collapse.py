@@ -1,4 +1,4 @@
-"""Telling collapsed features from merely untrained ones."""
+"""The warning for features that have collapsed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def collapse_warning(scores: Mapping[str, float | None]) -> str | None:
         if name == "spread" and value < MIN_SPREAD:
             sign = f"all images get nearly the same feature (spread {value:.2g})"
         elif name == "rankme" and value < MIN_RANKME:
-            sign = f"they all lie on one line (RankMe {value:.3g})"
+            sign = f"they all lie on one line (effective rank {value:.3g})"
         else:
             continue
         return (

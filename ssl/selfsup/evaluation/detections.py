@@ -1,4 +1,4 @@
-"""What detection metrics are given, and the evaluators that need no metric of their own."""
+"""The input of detection metrics, and the evaluators SavePredictions and BoxKNN."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from selfsup.registry import EVALUATORS
 
 @dataclass(frozen=True)
 class ClassScores:
-    """One metric's view of one class: its `scores`, and its precision-recall curve at IoU 0.5."""
+    """One class's `scores` under one metric, and its precision-recall curve at IoU 0.5."""
 
     scores: dict[str, float]
     recall: np.ndarray
@@ -88,7 +88,7 @@ class BoxKNN(KNN):
     """kNN accuracy of backbone features pooled inside labelled boxes: no detector is trained.
 
     Gives `box_knn_top1`, `box_knn_top5` and `box_knn_balanced`, the mean over classes, which one
-    dominant class cannot carry.
+    large class cannot dominate.
 
     Args:
         image_size: Longer side at which whole images pass through the backbone.

@@ -13,17 +13,19 @@ from selfsup.console import warn_once
 from selfsup.errors import SelfsupError
 from selfsup.evaluation import arrays
 from selfsup.evaluation.approximate import ApproximateIndex, recall
-from selfsup.evaluation.base import Features, ShardedEvaluator
+from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, positive, whole, wholes
 from selfsup.evaluation.neighbours import Neighbours, join, nearest
 from selfsup.evaluation.outcomes import Measured, accuracy, balanced_accuracy
 from selfsup.registry import EVALUATORS, check_arguments
 
-_VOTERS = 1024
+_BLOCK = 1024  # queries whose votes are in memory at once
 
 
-class NeighbourEvaluator(ShardedEvaluator):
+class NeighbourEvaluator(Evaluator):
     """Finds neighbours once, for the largest k. Subclasses turn them into scores.
+
+    With several processes, each calls `search` on its part of the bank, and one calls `merge`.
 
     Args:
         k: Neighbours, or a list of such numbers.
@@ -55,7 +57,12 @@ class NeighbourEvaluator(ShardedEvaluator):
     def score(self, found: Neighbours, bank_labels: Tensor, data: Features) -> dict[str, float]:
         raise NotImplementedError
 
+    def __call__(self, data: Features) -> dict[str, float]:
+        assert data.bank is not None
+        return self.merge([self.search(data.queries, data.bank, 0, data.device)], data)
+
     def search(self, queries: Tensor, bank: Tensor, offset: int, device: str) -> list[Tensor]:
+        """Search the bank's rows from `offset` on. `bank` may be empty."""
         k = max(self.ks)
         if self.shots is not None:
             return [bank]  # which rows count depends on the labels, which only `merge` has
@@ -66,6 +73,7 @@ class NeighbourEvaluator(ShardedEvaluator):
         return [*self.index.nearest(queries, bank, k, offset, device), *exact]
 
     def merge(self, parts: Sequence[list[Tensor]], data: Features) -> dict[str, float]:
+        """Scores from the results of `search`, in bank order. `data.bank` may be None."""
         bank_labels, _ = both_labels(self, data, self.multi_label and self.shots is None)
         k = max(self.ks)
         if self.shots is None:
@@ -108,7 +116,7 @@ class KNN(NeighbourEvaluator):
 
     def votes(self, found: Neighbours, labels: Tensor, k: int, classes: int) -> Iterator[Tensor]:
         """Each class's share of the vote, for one block of queries after another."""
-        for cosines, rows in zip(found.cosines.split(_VOTERS), found.rows.split(_VOTERS)):
+        for cosines, rows in zip(found.cosines.split(_BLOCK), found.rows.split(_BLOCK)):
             weights = (cosines[:, :k].double() / self.temperature).softmax(1)
             votes = weights.new_zeros(len(rows), classes)
             if labels.ndim == 1:
@@ -119,7 +127,7 @@ class KNN(NeighbourEvaluator):
                 yield votes
 
     def ranks(self, found: Neighbours, bank_labels: Tensor, data: Features, k: int) -> Tensor:
-        truth = both_labels(self, data)[1].split(_VOTERS)
+        truth = both_labels(self, data)[1].split(_BLOCK)
         votes = self.votes(found, bank_labels, k, class_count(data))
         return torch.cat([arrays.label_ranks(*block) for block in zip(votes, truth)])
 

@@ -22,8 +22,8 @@ def _effective_rank(values: torch.Tensor) -> float:
     return math.exp(-(shares * shares.log()).sum())
 
 
-class _OfQueries(Evaluator):
-    """One number that describes how the held-out features lie."""
+class _LabelFree(Evaluator):
+    """One number, `key`, of the held-out features, or of the views that it `needs`."""
 
     needs: frozenset[str] = frozenset()
     key: str
@@ -32,16 +32,17 @@ class _OfQueries(Evaluator):
         raise NotImplementedError
 
     def __call__(self, data: Features) -> dict[str, float]:
-        if len(data.queries) < 2:
+        if not self.needs and len(data.queries) < 2:
             warn_once("Label-free scores need at least 2 validation images, so they are NaN.")
             return {self.key: math.nan}
-        if not all_finite(data.queries):
+        views = [view for need in self.needs for view in getattr(data, need)]
+        if not all_finite(*views or [data.queries]):
             return nan_scores([self.key])
         return {self.key: self.measure(data)}
 
 
 @EVALUATORS.register_module()
-class RankMe(_OfQueries):
+class RankMe(_LabelFree):
     """Effective rank (Garrido et al., 2023): exp of the entropy of the singular values' shares."""
 
     key = "rankme"
@@ -57,7 +58,7 @@ class RankMe(_OfQueries):
 
 
 @EVALUATORS.register_module()
-class Spread(_OfQueries):
+class Spread(_LabelFree):
     """Mean standard deviation of the L2-normalised features times sqrt(D) (Chen and He, 2021).
 
     0 when every image has the same feature; about 1 when they cover the sphere evenly.
@@ -71,7 +72,7 @@ class Spread(_OfQueries):
 
 
 @EVALUATORS.register_module()
-class Uniformity(_OfQueries):
+class Uniformity(_LabelFree):
     """log mean exp(-t |x - y|²) over pairs of normalised features (Wang and Isola, 2020).
 
     Lower is more even, and 0 is collapse. Larger sets are sampled down to `max_images`.
@@ -97,67 +98,61 @@ class Uniformity(_OfQueries):
 
 
 @EVALUATORS.register_module()
-class Alignment(Evaluator):
+class Alignment(_LabelFree):
     """Mean |x - y|^alpha over two augmented views' normalised features (Wang and Isola, 2020)."""
 
-    needs = frozenset({"views"})
+    key, needs = "alignment", frozenset({"views"})
 
     def __init__(self, alpha: float = 2.0) -> None:
         self.alpha = positive(self, "alpha", alpha)
 
-    def __call__(self, data: Features) -> dict[str, float]:
+    def measure(self, data: Features) -> float:
         assert data.views is not None
-        if not all_finite(*data.views):
-            return nan_scores(["alignment"])
         first, second = map(unit_rows, data.views)
-        return {"alignment": float((first - second).norm(dim=1).pow(self.alpha).mean())}
+        return float((first - second).norm(dim=1).pow(self.alpha).mean())
 
 
 @EVALUATORS.register_module()
-class LiDAR(Evaluator):
+class LiDAR(_LabelFree):
     """The effective rank of the LDA matrix whose classes are images (Thilak et al., 2024).
 
     Args:
         delta: Added to the views' covariance, as a share of the features' mean variance.
     """
 
-    needs = frozenset({"many_views"})
+    key, needs = "lidar", frozenset({"many_views"})
 
     def __init__(self, delta: float = 1e-4) -> None:
         self.delta = positive(self, "delta", delta)
 
-    def __call__(self, data: Features) -> dict[str, float]:
+    def measure(self, data: Features) -> float:
         assert data.many_views is not None
-        if not all_finite(data.many_views):
-            return nan_scores(["lidar"])
         views = data.many_views.double()
         means = views.mean(0)
         between, within = means - means.mean(0), (views - means).flatten(0, 1)
         covariance = within.T @ within / (len(within) - len(means))
         covariance.diagonal().add_(self.delta * views.flatten(0, 1).var(0).mean() + 1e-300)
-        # Images by images, it has the eigenvalues of the paper's features-by-features matrix.
+        # This (N, N) matrix has the same eigenvalues as the paper's (D, D) one.
         gram = between @ torch.linalg.solve(covariance, between.T)
-        return {"lidar": _effective_rank(torch.linalg.eigvalsh(gram).clamp_min(0))}
+        return _effective_rank(torch.linalg.eigvalsh(gram).clamp_min(0))
 
 
 @EVALUATORS.register_module()
-class ViewMatch(Evaluator):
-    """How often, in percent, a view's nearest among one other view of each image is its own."""
+class ViewMatch(_LabelFree):
+    """The percentage of views whose nearest, among one other view of each image, is its twin."""
 
-    needs = frozenset({"many_views"})
+    key, needs = "view_match", frozenset({"many_views"})
 
-    def __call__(self, data: Features) -> dict[str, float]:
+    def measure(self, data: Features) -> float:
         assert data.many_views is not None
-        if not all_finite(data.many_views):
-            return nan_scores(["view_match"])
         views = unit_rows(data.many_views.flatten(0, 1)).view_as(data.many_views)
         cosines = views @ views.roll(1, 0).mT
-        alone = (cosines >= cosines.diagonal(0, 1, 2)[..., None]).sum(2) == 1
-        return {"view_match": 100 * float(alone.double().mean())}
+        matched = (cosines >= cosines.diagonal(0, 1, 2)[..., None]).sum(2) == 1
+        return 100 * float(matched.double().mean())
 
 
 @EVALUATORS.register_module()
-class TeacherAgreement(_OfQueries):
+class TeacherAgreement(_LabelFree):
     """The percentage of each image's k nearest that are also its k nearest for a `teacher`.
 
     Args:

@@ -1,48 +1,56 @@
-"""kNN accuracy that spends no label on a hold-out."""
+"""Scores for few labels: each labelled image is judged by all the others, with none held out."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from selfsup.evaluation import arrays
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, whole
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.neighbours import Neighbours
-from selfsup.evaluation.outcomes import Measured, accuracy
+from selfsup.evaluation.outcomes import Measured, Outcomes, accuracy
 from selfsup.registry import EVALUATORS
 
 # Neighbours are right and wrong together, so this score varies more than one from independent
 # images does. benchmarks/intervals.py shows that this factor restores the intervals' coverage.
 INFLATION = 1.5
-_COSINES = 2**24  # held at once
+# In a mean over pairs each image is both a query and an answer, which can quadruple the variance.
+_RANKING_INFLATION = 4.0
+_RANKED_IMAGES = 2000  # at most, since all their pairs are in memory at once
+_COSINES = 2**24  # in memory at once
+
+
+def pooled(
+    owner: Evaluator, data: Features, multi_label: bool = False
+) -> tuple[Tensor, Tensor, np.ndarray | None]:
+    """The features, labels and group numbers of the bank followed by the queries."""
+    labels, groups = torch.cat(both_labels(owner, data, multi_label)), None
+    assert data.bank is not None
+    if data.bank_groups is not None and data.query_groups is not None:
+        groups = np.concatenate([data.bank_groups, data.query_groups])
+        groups = np.unique(groups, return_inverse=True)[1]
+    return torch.cat([data.bank.float(), data.queries]), labels, groups
 
 
 @EVALUATORS.register_module()
 class LeaveOneOut(Evaluator):
-    """`knn_loo_top1`, or `knn_loo_mAP`: each labelled image is judged by all the others.
-
-    The bank and the queries are pooled, in that order. An image's own group never votes on it.
-    """
+    """`knn_loo_top1`, or `knn_loo_mAP`: kNN in which an image's own group never votes on it."""
 
     def __init__(self, k: int = 20, temperature: float = 0.07) -> None:
-        self.k = whole(self, "k", k)
-        self.knn = KNN(k, temperature)
+        self.knn = KNN(whole(self, "k", k), temperature)
 
     def __call__(self, data: Features) -> dict[str, float]:
-        labels = torch.cat(both_labels(self, data, multi_label=True))
-        key = "knn_loo_top1" if labels.ndim == 1 else "knn_loo_mAP"
-        assert data.bank is not None
-        if not arrays.all_finite(data.bank, data.queries):
+        features, labels, groups = pooled(self, data, multi_label=True)
+        key, k = "knn_loo_top1" if labels.ndim == 1 else "knn_loo_mAP", self.knn.ks[0]
+        if not arrays.all_finite(features):
             return arrays.nan_scores([key])
-        groups = pooled_groups(data)
-        points = torch.cat([arrays.unit_rows(data.bank), arrays.unit_rows(data.queries)])
-        found = _nearest_others(points.to(data.device), groups, self.k)
-        votes = torch.cat(list(self.knn.votes(found, labels, self.k, class_count(data))))
+        found = _nearest_others(arrays.unit_rows(features).to(data.device), groups, k)
+        votes = torch.cat(list(self.knn.votes(found, labels, k, class_count(data))))
         if labels.ndim == 1:
             outcomes = accuracy(arrays.label_ranks(votes, labels) == 0, groups)
         else:
@@ -50,21 +58,44 @@ class LeaveOneOut(Evaluator):
         return Measured({key: dataclasses.replace(outcomes, inflation=INFLATION)})
 
 
-def pooled_groups(data: Features) -> np.ndarray | None:
-    if data.bank_groups is None or data.query_groups is None:
-        return None
-    return np.concatenate([data.bank_groups, data.query_groups])
-
-
-def _nearest_others(points: torch.Tensor, groups: np.ndarray | None, k: int) -> Neighbours:
-    numbers = (
-        np.arange(len(points)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    )
-    owners, step = torch.from_numpy(numbers).to(points.device), max(1, _COSINES // len(points))
+def _nearest_others(points: Tensor, groups: np.ndarray | None, k: int) -> Neighbours:
+    owners = torch.tensor(np.arange(len(points)) if groups is None else groups).to(points.device)
+    step = max(1, _COSINES // len(points))
     parts = [
         arrays.dot_products(block, points)
-        .masked_fill_(own[:, None] == owners, -math.inf)
+        .masked_fill_(own[:, None] == owners, -torch.inf)
         .topk(min(k, len(points)))
         for block, own in zip(points.split(step), owners.split(step))
     ]
     return Neighbours(*(torch.cat(column).cpu() for column in zip(*parts)))
+
+
+class ClassRanking(Evaluator):
+    """`ranking_mAP`: how early each image finds the others of its class, outside its own group.
+
+    Every rank counts, where kNN counts one vote, so it tells close models apart with less noise.
+    """
+
+    def __call__(self, data: Features) -> dict[str, float]:
+        features, labels, groups = pooled(self, data, multi_label=True)
+        if not arrays.all_finite(features):
+            return arrays.nan_scores(["ranking_mAP"])
+        chosen = np.sort(np.random.default_rng(0).permutation(len(labels))[:_RANKED_IMAGES])
+        owners = torch.from_numpy(chosen if groups is None else groups[chosen])
+        points, labels = arrays.unit_rows(features[chosen]), labels[chosen]
+        others, present = owners[:, None] != owners, (labels == 1).float()
+        alike = labels[:, None] == labels if labels.ndim == 1 else present @ present.T > 0
+        # Shuffled, or equal features would be ranked in the order of their classes.
+        shuffled = torch.from_numpy(np.random.default_rng(1).permutation(len(points)))
+        cosines = (points @ points[shuffled].T).masked_fill(~others[:, shuffled], -torch.inf)
+        order = cosines.argsort(dim=1, descending=True, stable=True)
+        hits = (alike & others)[:, shuffled].gather(1, order).double()
+        precision = hits.cumsum(1) / torch.arange(1, len(hits) + 1)
+        has_match = hits.any(1).numpy()
+        if not has_match.any():
+            return arrays.nan_scores(["ranking_mAP"])
+        each = (100 * (precision * hits).sum(1) / hits.sum(1)).numpy()[has_match]
+        effects = (each - each.mean()) / max(1, len(each) - 1)
+        groups = None if groups is None else groups[chosen][has_match]
+        outcomes = Outcomes(float(each.mean()), effects, groups, inflation=_RANKING_INFLATION)
+        return Measured({"ranking_mAP": outcomes})

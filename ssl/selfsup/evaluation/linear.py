@@ -15,7 +15,7 @@ from selfsup.console import progress
 from selfsup.evaluation import arrays
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, positive, positives, whole
-from selfsup.evaluation.leave_one_out import INFLATION, pooled_groups
+from selfsup.evaluation.leave_one_out import INFLATION, pooled
 from selfsup.evaluation.logistic import Linear, Samples, Solver, Standardiser
 from selfsup.evaluation.outcomes import Measured, accuracy
 from selfsup.registry import EVALUATORS
@@ -67,33 +67,19 @@ class LinearProbe(Evaluator):
         assert data.bank is not None
         if not arrays.all_finite(data.queries, data.bank):
             return arrays.nan_scores(["linear_top1", "linear_top5", "linear_cost"])
-        classes = class_count(data)
-        ranks, cost = self._fit_and_rank(
-            data.bank, labels, data.queries, truth, classes, data.device
-        )
-        tops = {f"linear_top{k}": accuracy(ranks.cpu() < k, data.query_groups) for k in (1, 5)}
+        model, standardise, cost = self._fit(data.bank, labels, class_count(data), data.device)
+        ranks = _ranks(model, Samples(data.queries, truth, torch.arange(len(truth)), standardise))
+        tops = {f"linear_top{k}": accuracy(ranks < k, data.query_groups) for k in (1, 5)}
         return Measured({**tops, "linear_cost": cost})
 
     @torch.no_grad()
     def fit(
         self, bank: Tensor, labels: Tensor, classes: int, device: str = "cpu"
     ) -> tuple[Tensor, Tensor, float]:
-        """The (classes, D) weight and the bias for features as they are, and the chosen cost."""
+        """The (classes, D) weight and the bias for unstandardised features, and the chosen cost."""
         model, standardise, cost = self._fit(bank, labels, classes, device)
         weight = (model.weight * standardise.scale).cpu()
         return weight, model.bias[:, 0].cpu() - weight @ standardise.mean.cpu(), cost
-
-    def _fit_and_rank(
-        self,
-        bank: Tensor,
-        labels: Tensor,
-        queries: Tensor,
-        truth: Tensor,
-        classes: int,
-        device: str,
-    ) -> tuple[Tensor, float]:
-        model, standardise, cost = self._fit(bank, labels, classes, device)
-        return _ranks(model, Samples(queries, truth, torch.arange(len(truth)), standardise)), cost
 
     def _fit(
         self, bank: Tensor, labels: Tensor, classes: int, device: str
@@ -108,9 +94,10 @@ class LinearProbe(Evaluator):
         return solver.fit(parts, cost, model, self.max_iter, self.tolerance), standardise, cost
 
     def _sweep(self, solver: Solver, fitted: Samples, held: Samples) -> tuple[float, Linear]:
-        """Each fit starts from the last. Log loss settles a tie, and alone judges a few images.
+        """The best cost on `held`, and its model. Each fit starts from the one before.
 
-        Their accuracy can favour a cost so low that, on the whole bank, the largest class wins.
+        Log loss breaks ties in accuracy. On few images it decides alone, because their accuracy
+        can favour a cost so low that the final model always predicts the largest class.
         """
         model, best = solver.zero(), None
         for cost in progress(self.costs, "linear probe", len(self.costs)):
@@ -137,22 +124,21 @@ class LinearCV(LinearProbe):
 
     @torch.no_grad()
     def __call__(self, data: Features) -> dict[str, float]:
-        labels, groups = torch.cat(both_labels(self, data)), pooled_groups(data)
-        assert data.bank is not None
-        if not arrays.all_finite(data.queries, data.bank):
+        features, labels, groups = pooled(self, data)
+        if not arrays.all_finite(features):
             return arrays.nan_scores(["linear_cv_top1"])
-        points = torch.cat([data.bank.float(), data.queries])
         folds = arrays.folds(labels.numpy(), groups, self.folds, self.seed)
         right = torch.zeros(len(labels), dtype=torch.bool)
         for held in (torch.from_numpy(folds == fold) for fold in np.unique(folds)):
             if not held.all():
-                parts = points[~held], labels[~held], points[held], labels[held]
-                right[held] = (
-                    self._fit_and_rank(*parts, class_count(data), data.device)[0].cpu() == 0
+                model, standardise, _ = self._fit(
+                    features[~held], labels[~held], class_count(data), data.device
                 )
+                unseen = Samples(features, labels, held.nonzero()[:, 0], standardise)
+                right[held] = _ranks(model, unseen) == 0
         found = dataclasses.replace(accuracy(right, groups), inflation=INFLATION)
         return Measured({"linear_cv_top1": found})
 
 
 def _ranks(model: Linear, samples: Samples) -> Tensor:
-    return torch.cat([arrays.label_ranks(model.logits(x).T, labels) for x, labels in samples])
+    return torch.cat([arrays.label_ranks(model.logits(x).T, labels) for x, labels in samples]).cpu()

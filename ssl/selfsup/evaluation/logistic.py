@@ -33,7 +33,7 @@ class Standardiser:
 
     def __init__(self, bank: Tensor, device: str, shrink: int = 0) -> None:
         self.device = device
-        origin = bank[0].double()  # sums taken around it lose nothing to a large mean
+        origin = bank[0].double()  # shifting by it avoids cancellation when the mean is large
         sums, squares = torch.zeros_like(origin), torch.zeros_like(origin)
         for block in bank.split(max(1, _CACHED_VALUES // bank.shape[1])):
             block = block - origin
@@ -79,7 +79,7 @@ class Solver:
     """
 
     def __init__(self, bank: Tensor, classes: int, standardise: Standardiser) -> None:
-        # Over the whole bank: a sample misses rarely active units, and the fit then crawls.
+        # Over the whole bank: a sample misses rarely active units, and the fit is then slow.
         blocks = (standardise(block).T.contiguous() for block in bank.split(1024))
         covariance = sum(dot_products(block, block) for block in blocks) / len(bank)
         variances, self._axes = torch.linalg.eigh(covariance)

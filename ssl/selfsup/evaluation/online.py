@@ -18,7 +18,7 @@ class OnlineLinear:
     """Softmax regression by SGD, with no autograd and no random numbers.
 
     There are two heads, and each is scored on the images that only the other learns from. One
-    head would learn a small set by heart within a few epochs.
+    head would memorise a small set within a few epochs.
     """
 
     def __init__(self, classes: int) -> None:

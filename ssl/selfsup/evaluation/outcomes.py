@@ -1,4 +1,4 @@
-"""What each image did to a score: enough for its interval, and to compare two models in pairs.
+"""Each image's effect on a score, for confidence intervals and paired comparisons of models.
 
 The method is the jackknife, which resamples by leaving out one image, or one group, at a time.
 """
@@ -65,7 +65,7 @@ class Outcomes:
             z = float(special.stdtrit(units - 1, 0.975))
             if variance > 1e-18 and 0 < share < 1:
                 count = share * (1 - share) * self.full**2 / variance
-            if self.step:  # groups never tell more than their images would
+            if self.step:  # groups never count as more than their images
                 count = min(count, len(self) / self.inflation)
         centre = (count * share + z * z / 2) / (count + z * z)
         half = z * math.sqrt(count * share * (1 - share) + z * z / 4) / (count + z * z)
@@ -139,7 +139,7 @@ def precision_effects(
 
 @dataclass(frozen=True)
 class Difference:
-    """One model's score less another's on the same images.
+    """One model's score minus another's on the same images.
 
     Attributes:
         error: Its standard error.
@@ -167,26 +167,26 @@ class Difference:
         return min(self.value + self.margin(), self.full)
 
     def sureness(self, comparisons: int = 1) -> float:
-        """1 less the chance that equal models differ as much, one way, in any of `comparisons`."""
+        """1 minus the one-sided p-value, Bonferroni-corrected for `comparisons`."""
         if self.units < 2 or not self.error:
             return 0.0
         chance = float(special.stdtr(self.units - 1, -abs(self.value) / self.error))
         return max(0.0, 1 - comparisons * chance)
 
     def units_to_tell(self, size: float) -> int:
-        """About how many images or groups show a true difference of `size` four times in five."""
+        """About how many images or groups would detect a difference of `size`, at 80% power."""
         needed = self.units * (2.8 * self.error / size) ** 2
         return int(float(f"{max(needed, 1.5 * self.units):.2g}"))
 
 
 def compare(first: Outcomes, second: Outcomes) -> Difference:
-    """`first` less `second`, image by image. What both get right or wrong adds no noise."""
+    """`first` minus `second`, image by image. What both get right or wrong adds no noise."""
     if len(first) != len(second):
         raise SelfsupError(
             f"Scores on {len(first):,} and on {len(second):,} images cannot be compared in pairs."
         )
     variance, units = dataclasses.replace(first, effects=first.effects - second.effects).variance()
-    # Agresti and Min's half an image each way: a handful of disagreements then proves nothing.
+    # Agresti and Min's correction, so that a handful of disagreements is not significant.
     error = math.sqrt(variance + first.step**2)
     return Difference(first.score - second.score, error, units, first.full)
 
@@ -218,10 +218,10 @@ def as_numbers(scores: Mapping[Any, Any]) -> Measured:
 
 def with_intervals(scores: Mapping[str, float | Outcomes]) -> Measured:
     """`scores` with `KEY_low` and `KEY_high` after each that has outcomes."""
-    given, whole = as_numbers(scores), Measured()
+    given, found = as_numbers(scores), Measured()
     for key, value in given.items():
-        whole[key] = value
+        found[key] = value
         if key in given.outcomes:
-            whole[f"{key}_low"], whole[f"{key}_high"] = given.outcomes[key].interval()
-    whole.outcomes = given.outcomes
-    return whole
+            found[f"{key}_low"], found[f"{key}_high"] = given.outcomes[key].interval()
+    found.outcomes = given.outcomes
+    return found

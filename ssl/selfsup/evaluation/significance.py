@@ -1,4 +1,4 @@
-"""Whether two sets of runs differ by more than their seeds and the scored images explain."""
+"""Whether models differ by more than their seeds and the choice of scored images explain."""
 
 from __future__ import annotations
 
@@ -9,7 +9,30 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.evaluation import names
 from selfsup.evaluation.outcomes import Measured, Outcomes, compare
+
+
+def standings(scored: Sequence[Measured]) -> list[dict[str, Any]]:
+    """For each model: `metric`, `rank`, and the `difference` from the best with its interval.
+
+    The best was picked from among them, so the intervals are widened by the number of the others.
+    Only a score with outcomes can rank. Without one, the dicts are empty.
+    """
+    key = min((key for each in scored for key in each.outcomes), key=names.importance, default=None)
+    if key is None:
+        return [{} for _ in scored]
+    rows: list[dict[str, Any]] = [{"metric": key} for _ in scored]
+    ranked = [(each.outcomes[key], row) for each, row in zip(scored, rows) if key in each.outcomes]
+    ranked = sorted((p for p in ranked if math.isfinite(p[0].score)), key=lambda p: -p[0].score)
+    for place, (outcomes, row) in enumerate(ranked):
+        found = compare(outcomes, ranked[0][0])
+        margin = found.margin(len(ranked) - 1) if place else 0.0
+        word = "best" if not place else "worse" if found.value + margin < 0 else "cannot tell"
+        row |= {"rank": place + 1, "difference": found.value, "verdict": word}
+        row["difference_low"] = max(found.value - margin, -found.full)
+        row["difference_high"] = min(found.value + margin, found.full)
+    return rows
 
 
 def difference_margin(first: Sequence[float], second: Sequence[float]) -> float | None:
@@ -54,12 +77,10 @@ def stored(scores: Measured, keys: Sequence[str]) -> dict[str, Any]:
 
 def restored(scores: dict[str, float], effects: dict[str, Any]) -> Measured:
     """`scores`, with as much of their outcomes as `against` needs. JSON has null for NaN."""
-    whole = Measured({key: math.nan if value is None else value for key, value in scores.items()})
+    found = Measured({key: math.nan if value is None else value for key, value in scores.items()})
     for key, (own, groups) in effects.items():
-        whole.outcomes[key] = Outcomes(
-            whole[key], np.array(own, float), groups and np.array(groups)
-        )
-    return whole
+        found |= {key: Outcomes(found[key], np.array(own, float), groups and np.array(groups))}
+    return found
 
 
 def verdict(difference: float, margin: float | None) -> str:

@@ -17,7 +17,7 @@ from selfsup.data.opening import open_splits, resolve_settings
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.evaluation import names
-from selfsup.evaluation.class_ranking import ClassRanking
+from selfsup.evaluation.leave_one_out import ClassRanking
 from selfsup.methods.distill_teacher import input_size
 from selfsup.models.build import with_channels
 from selfsup.ops import ranks

@@ -18,7 +18,8 @@ from selfsup.data.settings import DataSettings
 from selfsup.data.views.pairs import ViewPairs
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import sample_rows
-from selfsup.evaluation.base import Evaluator, Features, ShardedEvaluator, Teacher
+from selfsup.evaluation.base import Evaluator, Features, Teacher
+from selfsup.evaluation.knn import NeighbourEvaluator
 from selfsup.evaluation.outcomes import Measured
 from selfsup.models.fuse import for_inference
 from selfsup.models.model import Model
@@ -87,7 +88,7 @@ class FeaturePass(Pass):
         self._teachers: dict[Teacher, Tensor] = {}
 
     def run(self, model: Any) -> dict[str, float]:
-        sharded = [e for e in self.evaluators if isinstance(e, ShardedEvaluator)]
+        sharded = [e for e in self.evaluators if isinstance(e, NeighbourEvaluator)]
         whole_bank = any("bank" in e.needs for e in self.evaluators if e not in sharded)
         data, own_bank = self._extract(model, share_queries=bool(sharded), join_bank=whole_bank)
         parts = {}
