@@ -32,7 +32,7 @@ class Registry(roots.Registry):
     """An mmengine registry that builds registered types only, and explains mistakes.
 
     mmengine's own falls back to importing any dotted name, which would let the model
-    description in a stranger's checkpoint call `os.system`.
+    description in an untrusted checkpoint call `os.system`.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ def _modules(pattern: str) -> list[str]:
 _TASKS = _modules("tasks/*/task.py")  # each imports what registers with its task
 
 # Checkpoints name types from these two, so they inherit nothing.
-BACKBONES = Registry("backbone", ["backbones"])
+BACKBONES = Registry("backbone", _modules("backbones/[!_]*.py"))
 MODELS = Registry("model", [*_modules("methods/[!_]*.py"), *_TASKS])
 TASKS = Registry("task", _TASKS)
 

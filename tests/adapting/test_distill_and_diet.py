@@ -55,7 +55,7 @@ def test_the_cache_changes_the_time_and_nothing_else(splits, start, tmp_path, mo
     assert run("other_teacher", teacher=start)[1] == cold_calls
     run("paused", options={"train_cfg.stop_at_iter": 3})
     resumed, _ = run("paused", resume=True)
-    monkeypatch.setattr(TeacherFeatures, "_pays", lambda _: False)
+    monkeypatch.setattr(TeacherFeatures, "_worth_precomputing", lambda _: False)
     live, live_calls = run("live")
     assert live_calls == 7
     for other in (warm, damaged, resumed, live):

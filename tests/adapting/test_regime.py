@@ -204,4 +204,4 @@ def test_a_change_of_pooling_is_pointed_out(splits, tmp_path, capsys):
         [("simclr", False), ("mae", True), ("mae", False)], 1
     ):
         weights = selfsup.train(recipe, weights=weights, work_dir=tmp_path / str(number), **given)
-        assert ("other features" in "".join(capsys.readouterr())) == changes
+        assert ("not the score of those weights" in "".join(capsys.readouterr())) == changes

@@ -29,7 +29,7 @@ def test_each_fault_comes_with_its_remedy(monkeypatch, capsys):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (256, 256))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr(diagnosis, "_cards_of_the_driver", lambda: ["NVIDIA A100"])
+    monkeypatch.setattr(diagnosis, "_driver_gpus", lambda: ["NVIDIA A100"])
     monkeypatch.setitem(diagnosis._CORE, "absent_library", "absent-package")
     monkeypatch.setattr(diagnosis, "EXTRAS", {"video": ("absent_library",)})
     assert main(["doctor"]) == 1

@@ -1,6 +1,7 @@
 """WEIGHTS in every form gives the features of the model that wrote it."""
 
 import argparse
+import functools
 import json
 import pickle
 from collections import defaultdict, deque
@@ -18,6 +19,7 @@ from mmengine.logging import HistoryBuffer
 from safetensors.torch import save_file
 from torch import nn
 
+from selfsup.api.export import export
 from selfsup.errors import SelfsupError
 from selfsup.models.build import build_backbone
 from selfsup.storage.checkpoint import save_checkpoint
@@ -178,10 +180,16 @@ def test_the_architecture_is_told_from_the_keys(name):
 
 
 def test_safetensors_and_half_precision(vit, images, tmp_path):
-    save_file({key: value.half() for key, value in vit.state_dict().items()}, tmp_path / "weights")
-    torch.testing.assert_close(
-        load_backbone(tmp_path / "weights")(images), vit(images), atol=0.02, rtol=0
-    )
+    path = tmp_path / "weights.safetensors"
+    save_file({key: value.half() for key, value in vit.state_dict().items()}, path)
+    torch.testing.assert_close(load_backbone(path)(images), vit(images), atol=0.02, rtol=0)
+    with pytest.raises(SelfsupError, match=r"extension must say what it is: \.safetensors"):
+        load_backbone(path.rename(tmp_path / "weights"))
+
+
+def test_a_native_export_opens_under_detectron2s_extension(images, tmp_path):
+    path = export("random:convnet", tmp_path / "a.pkl")
+    assert_same(load_backbone(path)(images), load_backbone("random:convnet")(images))
 
 
 def test_a_torchvision_vit(disturb, images, tmp_path):
@@ -238,13 +246,15 @@ class Payload:
         return self.call
 
 
-def test_a_file_runs_no_code(vit, images, tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_runs_no_code(zipped, vit, images, tmp_path):
     import os
 
     mark = tmp_path / "ran"
-    torch.save({"model": vit.state_dict(), "x": Payload(open, str(mark), "w")}, tmp_path / "a.pth")
+    save = functools.partial(torch.save, _use_new_zipfile_serialization=zipped)
+    save({"model": vit.state_dict(), "x": Payload(open, str(mark), "w")}, tmp_path / "a.pth")
     assert_same(load_backbone(tmp_path / "a.pth")(images), vit(images))
-    torch.save({"x": Payload(os.mkdir, str(mark))}, tmp_path / "b.pth")
+    save({"x": Payload(os.mkdir, str(mark))}, tmp_path / "b.pth")
     (tmp_path / "c.pkl").write_bytes(pickle.dumps({"model": Payload(open, str(mark), "w")}))
     for name in ("b.pth", "c.pkl"):
         with pytest.raises(SelfsupError, match="could run code"):
@@ -257,7 +267,7 @@ def test_a_file_runs_no_code(vit, images, tmp_path):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"type": "os.mkdir", "path": "ran"}, "Unknown backbone 'os.mkdir'"),
+        ({"type": "os.mkdir", "path": "ran"}, "Unknown backbone 'os.mkdir'.*--import FILE"),
         ({"type": "timm", "name": "local-dir:."}, "timm has no model"),
         ({"type": "timm", "name": "test_vit", "checkpoint_path": "a.pth"}, "Unknown key"),
         ({"type": "timm", "name": "test_vit", "pretrained_cfg": {"file": "a"}}, "Unknown key"),

@@ -67,7 +67,7 @@ def test_it_ends_in_time_and_iters_repeats_it(splits, tmp_path, clock, step, acc
 def test_a_dear_last_tenth_counts_as_a_tenth_in_a_short_trial(count):
     points = map(budget._progress, range(count // 4, count))
     costs = {progress: 5.0 if progress > 0.9 else 1.0 for progress in points}
-    assert budget._over_the_run(costs) == pytest.approx(0.9 * 1 + 0.1 * 5, rel=0.1)
+    assert budget._mean_over_run(costs) == pytest.approx(0.9 * 1 + 0.1 * 5, rel=0.1)
 
 
 def test_a_much_slower_machine_loses_the_end_of_the_schedule(splits, tmp_path, clock):

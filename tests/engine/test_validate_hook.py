@@ -46,11 +46,14 @@ def test_schedule_by_iteration(splits, tmp_path, iters, interval, initial, expec
     assert len(calls) == len(expected)
 
 
-def test_schedule_by_epoch_ends_with_the_last(splits, tmp_path):
+def test_schedule_by_epoch_ends_with_the_last(splits, tmp_path, capsys):
     run = train_tiny(splits, tmp_path, epochs=5, val_interval=2)
     assert [row["epoch"] for row in run.history if "val/knn_top1" in row] == [0, 2, 4, 5]
     assert [row["iter"] for row in run.history] == [0, 6, 12, 18, 24, 30]
     assert "train/loss" not in run.history[0]
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("validation")]
+    assert all("nearest-neighbour accuracy" in line and "top" not in line for line in lines[1:])
+    assert "nearest-neighbour accuracy (knn_top1)" in lines[0] and "top5" not in lines[0]
 
 
 def test_knn_is_what_scikit_learn_finds_on_the_saved_backbone(splits, tmp_path):

@@ -30,7 +30,7 @@ class SecondStep(Hook):
     def between_steps(self, runner):
         assert {p.device.type for p in runner.module.parameters()} == {DEVICE}
         self.all.clear()
-        runner.train_loop.wishes.pop("report", None)  # a line on the console would be logging
+        runner.train_loop.requests.pop("report", None)  # a line on the console would be logging
 
     def before_finish(self, runner):
         self.waits = set(self.all)

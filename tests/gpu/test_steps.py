@@ -15,7 +15,7 @@ from selfsup.api.config import load_config
 from selfsup.backbones.base import Backbone
 from selfsup.engine import batching
 from selfsup.engine.amp import choose_precision
-from selfsup.engine.blocks import Rewiring, blocks
+from selfsup.engine.blocks import StepPatches, blocks
 from selfsup.engine.optimization import _fuses
 from selfsup.models.build import build_backbone
 from selfsup.ops import split_norm, sync_norm
@@ -87,7 +87,7 @@ def test_batchnorm_in_groups_equals_the_network_in_groups_with_fewer_kernels(rec
         expected = torch.cat([by_turns(group) for group in images.chunk(8)])
         expected.square().sum().backward()
     with Count() as fast:
-        with Rewiring(at_once, False, recompute, False).applied(), split_norm.grouping(8):
+        with StepPatches(at_once, False, recompute, False).applied(), split_norm.grouping(8):
             found = at_once(images)
         found.square().sum().backward()
     torch.testing.assert_close(found, expected)
@@ -236,5 +236,5 @@ def test_the_other_backbones_have_no_graph_break(name):
     model = nn.ModuleDict({"backbone": build_backbone(name)})
     images = torch.randn(2, 3, 32, 32).contiguous(memory_format=torch.channels_last)
     expected = model["backbone"](images)
-    with Rewiring(model, dict(backend="eager", fullgraph=True), False, False).applied():
+    with StepPatches(model, dict(backend="eager", fullgraph=True), False, False).applied():
         torch.testing.assert_close(model["backbone"](images), expected)

@@ -33,7 +33,10 @@ def one_step(name, data, size, backbone=None):
     if name == "distill":
         config["model"].update(teacher="random:convnet", targets="view")
     kind = MODELS.lookup(config["model"]["type"])
-    with torch.device("meta"), mock.patch.object(kind, "meet_data", Model.meet_data):
+    with (
+        torch.device("meta"),
+        mock.patch.object(kind, "initialize_from_data", Model.initialize_from_data),
+    ):
         parts = assemble(config, torch.device("cpu"))
     optimizer = OptimWrapper(build_optimizer(parts.model, config["optim_wrapper"], 1.0))
     assert build_schedules(config["param_scheduler"], optimizer, 10, 1000)

@@ -8,6 +8,13 @@ from torch import Tensor, nn
 
 from selfsup.storage.preprocessing import Preprocessing
 
+Stage = list[nn.Module | nn.Parameter]
+
+
+def parameters_of(stage: Stage) -> list[nn.Parameter]:
+    groups = (part.parameters() if isinstance(part, nn.Module) else [part] for part in stage)
+    return [parameter for group in groups for parameter in group]
+
 
 class Backbone(nn.Module):
     """Normalised images (N, in_channels, H, W) in; pooled features or feature maps out.
@@ -47,13 +54,13 @@ class Backbone(nn.Module):
     def use_mean_pooling(self) -> None:
         """Make the feature the mean of the patch tokens, here and in `spec`, if it is a token."""
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         """The stem and then each stage, for freezing the first few. Every parameter is in one."""
         children = list(self.children())
-        stem: list[nn.Module | nn.Parameter] = [*children[:1], *self.parameters(recurse=False)]
+        stem: Stage = [*children[:1], *self.parameters(recurse=False)]
         return [stem] + [[child] for child in children[1:]]
 
-    def depth_groups(self) -> list[list[nn.Module | nn.Parameter]]:
+    def depth_groups(self) -> list[Stage]:
         """As `stages`, but a ViT's blocks stand alone: for rates that fall towards the input."""
         return self.stages()
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from torch import Tensor, nn
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, Stage
 from selfsup.errors import SelfsupError
 from selfsup.registry import BACKBONES
 
@@ -51,5 +51,5 @@ class ConvNet(Backbone):
             maps.append(x)
         return [maps[i] for i in self._picks]
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         return [[layer] for layer in self.layers]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, Stage
 from selfsup.backbones.unused import tie_to_graph
 from selfsup.errors import SelfsupError
 from selfsup.registry import BACKBONES
@@ -62,7 +62,7 @@ class ConvNeXt(Backbone):
         maps = self.feature_maps(images)
         return self.classifier(maps[-1].mean((2, 3), keepdim=True)).flatten(1), maps
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         f = self.features
         return [[f[0]], [f[1]], [f[2], f[3]], [f[4], f[5]], [f[6], f[7], self.classifier]]
 

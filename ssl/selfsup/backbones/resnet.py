@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, Stage
 from selfsup.backbones.small_maps import skip_padding
 from selfsup.errors import SelfsupError
 from selfsup.registry import BACKBONES
@@ -86,7 +86,7 @@ class ResNet(Backbone):
             maps.append(x)
         return maps
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         return [[self.conv1, self.bn1], [self.layer1], [self.layer2], [self.layer3], [self.layer4]]
 
 

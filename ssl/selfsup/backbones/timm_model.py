@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.backbones.base import Backbone, TokenBackbone
+from selfsup.backbones.base import Backbone, Stage, TokenBackbone
 from selfsup.backbones.tokens import hide, pad_to_patches, pick
 from selfsup.backbones.unused import tie_to_graph
 from selfsup.errors import SelfsupError, missing_extra, suggest
-from selfsup.registry import BACKBONES
+from selfsup.ops.device import is_out_of_memory
+from selfsup.registry import BACKBONES, check_keys
 
-# Specs also come from strangers' files, so timm gets only these, which shape the network.
+# Specs also come from untrusted files, so timm gets only these, which shape the network.
 # Others, such as `checkpoint_path` and `pretrained_cfg`, would make it open or fetch things.
 OPTIONS = (
     *("img_size", "patch_size", "window_size", "output_stride", "global_pool", "fc_norm"),
@@ -85,9 +86,7 @@ class TimmModel(TokenBackbone):
     def __init__(self, name: str, in_channels: int = 3, **options: Any) -> None:
         super().__init__()
         config = timm_config(name)
-        for key in options:
-            if key not in OPTIONS:
-                raise SelfsupError(f"Unknown key '{key}' for a timm model. {suggest(key, OPTIONS)}")
+        check_keys(options, OPTIONS, "a timm model")
         self.name, self.options = name, {"num_classes": 0, **options}
         if in_channels != 3:
             self.options["in_chans"] = in_channels
@@ -95,8 +94,8 @@ class TimmModel(TokenBackbone):
         size = options.get("img_size") or config.get("input_size", (3, 224, 224))[1:]
         self.size = (size, size) if isinstance(size, int) else tuple(size)
         self.fixed_size = bool(config.get("fixed_input_size"))
-        self._norm = "hiera" not in name  # which refuses to normalise its maps
-        with torch.no_grad():  # timm's own tables of shapes have gaps, so look
+        self._norm = "hiera" not in name  # Hiera raises an error on norm=True
+        with torch.no_grad():  # timm's tables of shapes are incomplete, so run the model
             blank = torch.zeros(1, in_channels, *self.size)
             self.out_features = self.eval().model(blank).shape[1]
             maps = self._all_maps(blank)
@@ -152,16 +151,13 @@ class TimmModel(TokenBackbone):
             yield
         except (AssertionError, RuntimeError) as error:
             size = tuple(images.shape[2:])
-            if re.search(r"greater than actual input size|size is too small", str(error)):
-                raise SelfsupError(
-                    f"timm's {self.name} needs images larger than {min(size)} px. "
-                    "Raise --image-size, or use convnet or resnet18_small."
-                ) from error
-            if not self.fixed_size or size == self.size or "memory" in str(error):
+            other_size = size != self.size if self.fixed_size else min(size) < min(self.size)
+            if is_out_of_memory(error) or not other_size:
                 raise
+            remedy = "set model.backbone.img_size" if self.fixed_size else "use resnet18_small"
             raise SelfsupError(
-                f"timm's {self.name} is built for images of {self.size}, but got {size}. Change "
-                "--image-size, or set model.backbone.img_size."
+                f"timm's {self.name} is built for images of {self.size}, and fails on {size}: "
+                f"{error}\nChange --image-size, or {remedy}."
             ) from error
 
     def forward(self, images: Tensor) -> Tensor:
@@ -225,7 +221,7 @@ class TimmModel(TokenBackbone):
             self.options |= pooling
             self.spec = {**getattr(self, "spec", {}), **pooling}
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         """timm's coarse layer groups, the stem first."""
         from timm.models import group_parameters
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from selfsup.backbones.base import TokenBackbone
+from selfsup.backbones.base import Stage, TokenBackbone
 from selfsup.backbones.positions import resize_positions, rotary_angles, rotate
 from selfsup.backbones.tokens import hide, pad_to_patches, pick
 from selfsup.backbones.unused import tie_to_graph
@@ -134,8 +134,6 @@ class ViT(TokenBackbone):
         init: Linear layers start from 'xavier' (MAE, MoCo v3) or a 'normal' of 0.02 (DINO).
     """
 
-    has_tokens = True
-
     def __init__(
         self,
         *,
@@ -251,18 +249,18 @@ class ViT(TokenBackbone):
         self.pool = "mean"
         self.spec = {**getattr(self, "spec", {}), "pool": "mean"}
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         """The embeddings, then the blocks in four groups, as the convolutional nets have."""
         stem, *blocks = self.depth_groups()
-        groups: list[list[nn.Module | nn.Parameter]] = [[] for _ in range(min(len(blocks), 4))]
+        groups: list[Stage] = [[] for _ in range(min(len(blocks), 4))]
         for i, block in enumerate(blocks):
             groups[i * len(groups) // len(blocks)] += block
         return [stem, *groups]
 
-    def depth_groups(self) -> list[list[nn.Module | nn.Parameter]]:
+    def depth_groups(self) -> list[Stage]:
         *blocks, last = self.blocks
-        stem: list[nn.Module | nn.Parameter] = [self.patch_embed, *self.parameters(recurse=False)]
-        middle: list[list[nn.Module | nn.Parameter]] = [[block] for block in blocks]
+        stem: Stage = [self.patch_embed, *self.parameters(recurse=False)]
+        middle: list[Stage] = [[block] for block in blocks]
         return [stem, *middle, [last, self.norm, self.fc_norm]]
 
 

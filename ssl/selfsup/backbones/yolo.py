@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, Stage
 from selfsup.errors import SelfsupError
 from selfsup.registry import BACKBONES
 from selfsup.storage.preprocessing import Preprocessing
@@ -62,7 +62,7 @@ def task_of(layout: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def _check_inert(layout: Mapping[str, Any]) -> None:
-    """Layouts also come from strangers' files, and Ultralytics calls whatever they name."""
+    """Layouts also come from untrusted files, and Ultralytics calls whatever they name."""
     if not re.fullmatch(r"((torch\.)?nn\.[A-Z]\w+\([\d.]*\))?", layout.get("activation") or ""):
         raise SelfsupError(f"The YOLO model's activation is no plain layer: {layout['activation']}")
     for _, _, name, _ in (*layout["backbone"], *layout["head"]):
@@ -160,8 +160,8 @@ class Yolo(Backbone):
         outputs = self._outputs(images)
         return [outputs[i] for i in self._picks]
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
-        stages: list[list[nn.Module | nn.Parameter]] = [[]]
+    def stages(self) -> list[Stage]:
+        stages: list[Stage] = [[]]
         reached = 2
         for layer, stride in zip(self.model, self._strides):
             if stride > reached and stages[-1]:

@@ -1,4 +1,4 @@
-"""Adapting: what learns, and how fast, when pretraining starts from good weights."""
+"""Which layers train, and at what rate, when pretraining starts from pretrained weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, parameters_of
 from selfsup.console import logger
 from selfsup.data.views.view import is_number
 from selfsup.errors import SelfsupError
@@ -50,7 +50,7 @@ class Adapt:
                 raise SelfsupError(f"adapt.{key} must be {wanted}, not {getattr(self, key)!r}.")
 
     def training_keys(self, backbone: Backbone) -> dict[str, Any]:
-        """What the backbone's spec gains."""
+        """The keys to add to the backbone's spec."""
         places = list(_weighted_stages(backbone))
         # A ViT gains far less if half of its blocks learn: see docs/adapting.md.
         share = self.share or (0.25 if backbone.has_tokens else 0.5)
@@ -60,23 +60,19 @@ class Adapt:
 
 
 def _weighted_stages(backbone: Backbone) -> dict[int, list[nn.Parameter]]:
-    """The parameters by stage. A plain module's stages include layers without any."""
-    found: dict[int, list[nn.Parameter]] = {}
-    for place, stage in enumerate(backbone.stages()):
-        for part in stage:
-            for parameter in part.parameters() if isinstance(part, nn.Module) else [part]:
-                found.setdefault(place, []).append(parameter)
-    return found
+    """The parameters by stage index, leaving out stages that have none."""
+    stages = enumerate(map(parameters_of, backbone.stages()))
+    return {place: parameters for place, parameters in stages if parameters}
 
 
 def settle(config: dict[str, Any], backbone: Backbone, start_channels: int | None) -> None:
-    """Decide what depends on the weights, which are in `backbone`, and record it in `config`.
+    """Fill in the keys of `config` that depend on the weights loaded into `backbone`.
 
     Args:
-        start_channels: Those of the weights. None in a resumed run, where all is decided.
+        start_channels: The weights' input channels. None in a resumed run.
     """
     adapt, optimizing = config["adapt"], config["optim_wrapper"]
-    if adapt["stem"] is None:  # new channels start at 0 in it, and would stay unused
+    if adapt["stem"] is None:  # weights for new channels start at 0, so the stem must train
         adapt["stem"] = backbone.in_channels > (start_channels or backbone.in_channels)
     convolutions = [module for module in backbone.modules() if isinstance(module, nn.Conv2d)]
     if adapt["stem"] and convolutions:
@@ -87,7 +83,7 @@ def settle(config: dict[str, Any], backbone: Backbone, start_channels: int | Non
 
 
 def _rate_for(backbone: Backbone, optimizer: str) -> float:
-    """`pretrained_lr_mult` such that a step changes all checkpoints by the same share."""
+    """A `pretrained_lr_mult` in proportion to the size of the trainable weights."""
     matrices = [p.detach() for p in backbone.parameters() if p.requires_grad and p.ndim > 1]
     if "Adam" not in optimizer or not matrices:
         return 0.1
@@ -96,7 +92,7 @@ def _rate_for(backbone: Backbone, optimizer: str) -> float:
 
 
 def _summary(config: Mapping[str, Any], backbone: Backbone) -> str:
-    """The log's line on what learns."""
+    """The log line that says which parts are trained."""
     adapt, stages = Adapt.of(config["adapt"]), list(_weighted_stages(backbone).values())
     stages = stages[1:] or stages  # the stem is not counted, unless it is all there is
     learning = sum(any(p.requires_grad for p in stage) for stage in stages)

@@ -26,7 +26,7 @@ def _computes_in_16_bits(device: torch.device) -> bool:
 
 
 def uses_amp(enable: bool | str | None, device: torch.device) -> bool:
-    """What `amp.enable` comes to on `device`.
+    """Whether `amp.enable` turns mixed precision on for `device`.
 
     None is on for GPUs with bfloat16, and 'auto' wherever the hardware has 16-bit floats.
     """
@@ -84,7 +84,7 @@ def keep_in_fp32(model: nn.Module, names: Sequence[str], device: torch.device) -
         chosen = [part for path, part in modules.items() if f".{path}".endswith(f".{name}")]
         if not chosen:
             raise SelfsupError(f"amp.keep_fp32 names no module '{name}'. {suggest(name, modules)}")
-        # Their children too: a backbone is also entered through `feature_maps`, past its hooks.
+        # Hook the children too: calling a backbone's `feature_maps` bypasses its own hooks.
         for module in {inner for part in chosen for inner in part.modules()}:
             module.register_forward_pre_hook(enter)
             module.register_forward_hook(leave, always_call=True)

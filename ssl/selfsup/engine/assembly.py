@@ -23,11 +23,10 @@ from selfsup.engine.batching import build_loader
 from selfsup.engine.randomness import seed_globally
 from selfsup.errors import SelfsupError
 from selfsup.models.build import (
-    FAMILIES,
-    TRAINING_KEYS,
     architecture,
     backbone_spec,
     build_backbone,
+    full_spec,
     is_vit,
 )
 from selfsup.models.channels import fit_channels
@@ -42,8 +41,6 @@ from selfsup.storage.pixel_format import RGB
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.tasks.base import task_of
 from selfsup.weights.load import load_backbone
-
-_SHAPELESS = (*TRAINING_KEYS, "drop_path", "token_drop")
 
 
 @dataclasses.dataclass
@@ -75,7 +72,7 @@ def assemble(
 ) -> Parts:
     """Build the parts. With a `checkpoint` the model takes its shape from there.
 
-    What adapting leaves to the weights is settled in `config`.
+    The `adapt` keys that depend on the weights are filled in, in `config`.
     """
     start = None
     if config["weights"] is not None and checkpoint is None:
@@ -84,9 +81,9 @@ def assemble(
         data = _settings(config, start, checkpoint)
         if checkpoint is None:
             description = _describe(config, data, start)
-            build_backbone(description["backbone"])  # a mistake here should not wait for a cache
+            build_backbone(description["backbone"])  # report a bad spec before caching images
         else:
-            description = {**config["model"], **_restorable(checkpoint["model"], config["model"])}
+            description = {**config["model"], **_saved_keys(checkpoint["model"], config["model"])}
         dataset = DATASETS.build(config["train_dataloader"]["dataset"], {"data": data})
         if not isinstance(dataset, BatchSet):
             raise SelfsupError(
@@ -98,7 +95,7 @@ def assemble(
         drawn = dataset.held_out() if rank() == 0 else None
         held_out = None if drawn is None else fingerprints(drawn)
         if checkpoint is not None:
-            _compare_labels(checkpoint, offered.get("classes"), held_out or [])
+            _check_resumed_data(checkpoint, offered.get("classes"), held_out or [])
         for key in offered.keys() & wanted:
             if description.get(key) is None:
                 description[key] = offered[key]
@@ -107,7 +104,7 @@ def assemble(
     if not isinstance(model, Model):
         raise SelfsupError(f"{type(model).__name__} must subclass selfsup.Model.")
     if isinstance(dataset, ViewDataset) and checkpoint is None:
-        _try_small_views(model, dataset.maker.smallest_side())
+        _check_small_views(model, dataset.maker.smallest_side())
     if not model.preprocessing.pixels.is_rgb:
         logger.info(f"Pixels: {model.preprocessing.pixels}.")
     if start is not None:
@@ -118,7 +115,7 @@ def assemble(
         adapting.settle(config, model.backbone, start.preprocessing.channels if start else None)
     elif start is not None:
         logger.info(f"The backbone starts from {config['weights']}.")
-    if type(model).meet_data is not Model.meet_data:
+    if type(model).initialize_from_data is not Model.initialize_from_data:
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         images = TrainingData(
             config,
@@ -130,7 +127,7 @@ def assemble(
             dtype=choose_precision(config["amp"], device).dtype,
             resumed=checkpoint is not None,
         )
-        model.meet_data(images)
+        model.initialize_from_data(images)
     description = plain({**description, "backbone": model.backbone.spec})
     return Parts(data, loader, model, description, held_out)
 
@@ -143,12 +140,12 @@ def _warn_of_pooling(weights: str, start: _Start, model: Model) -> None:
     if before != now and not weights.startswith("random:"):
         logger.warning(
             f"{type(model).__name__} takes the mean of the patch tokens as the feature, and "
-            f"{weights} does not. So the run starts from other features than theirs: compare the "
-            "result with those weights in `selfsup probe`."
+            f"{weights} does not. So the score at epoch 0 is not the score of those weights: "
+            "compare with them in `selfsup probe`."
         )
 
 
-def _try_small_views(model: Model, side: int) -> None:
+def _check_small_views(model: Model, side: int) -> None:
     """Multi-crop and progressive resolution make views that a backbone may find too small."""
     if not 0 < side < model.preprocessing.image_size:
         return
@@ -164,8 +161,8 @@ def _try_small_views(model: Model, side: int) -> None:
         ) from error
 
 
-def _compare_labels(checkpoint: Mapping[str, Any], classes: Any, held_out: list[str]) -> None:
-    """The data may have been edited since `checkpoint`. Labels are places in the class list."""
+def _check_resumed_data(checkpoint: Mapping[str, Any], classes: Any, held_out: list[str]) -> None:
+    """Refuse changed classes, since labels index the class list, and warn of a new hold-out."""
     before = checkpoint["model"].get("classes")
     chosen = checkpoint["config"]["model"].get("classes") is not None
     if before and classes and not chosen and list(before) != list(classes):
@@ -182,17 +179,14 @@ def _compare_labels(checkpoint: Mapping[str, Any], classes: Any, held_out: list[
         )
 
 
-def _restorable(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What was worked out when the run began. The config holds the rest, objects included."""
+def _saved_keys(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's keys that were derived when the run began. The config supplies the others."""
     return {key: saved[key] for key in saved if key == "backbone" or given.get(key) is None}
 
 
 def _read_start(config: Mapping[str, Any]) -> _Start:
-    weights, asked, adapt = (
-        config["weights"],
-        config["backbone"],
-        adapting.Adapt.of(config["adapt"]),
-    )
+    weights, asked = config["weights"], config["backbone"]
+    adapt = adapting.Adapt.of(config["adapt"])
     backbone = load_backbone(weights)
     if asked is not None and not is_a(backbone, asked):
         found = backbone.spec
@@ -224,7 +218,7 @@ def _settings(
         known = Preprocessing.from_dict(checkpoint["model"]["preprocessing"])
         data = dataclasses.replace(data, pixels=known.pixels)
     elif start is not None and config["train_dataloader"]["dataset"].get("labelled"):
-        # A probe should see what the backbone was trained on, if it was.
+        # A probe uses the image size that the backbone was trained at, if there is one.
         sizeless = config["weights"].startswith(("random:", "module:"))
         known = None if sizeless else start.preprocessing
     if known is not None and data.image_size in (None, known.image_size):
@@ -239,22 +233,19 @@ def _describe(
     config: Mapping[str, Any], data: DataSettings, start: _Start | None
 ) -> dict[str, Any]:
     description = dict(config["model"])
-    recipe = description.get("backbone") or "resnet18"
-    recipe = {"type": recipe} if isinstance(recipe, str) else dict(recipe)
-    if isinstance(recipe.get("type"), str) and recipe["type"] not in FAMILIES:
-        recipe.update(backbone_spec(recipe["type"]))
-    if "zero_init_residual" in recipe:  # a paper recipe's, whose ResNet may have been replaced
+    recipe = full_spec(description.get("backbone") or "resnet18")
+    if "zero_init_residual" in recipe:  # set by paper recipes, and only ResNets take it
         takes = argument_names(BACKBONES.lookup(recipe.get("type"))) or ()
         if "zero_init_residual" not in takes:
             del recipe["zero_init_residual"]
     spec = recipe
     if start is not None:  # the weights decide the shape, and the config how it trains
-        carried = _carried(recipe, start.spec)
-        own = {key: carried[key] for key in carried if key in _SHAPELESS}
+        carried = _keys_for(recipe, start.spec)
+        own = {key: carried[key] for key in carried if key not in architecture(carried)}
         spec = {**start.spec, **start.training_keys, **own}
     elif config["backbone"] is not None:
         named = backbone_spec(config["backbone"])
-        spec = {**_carried(recipe, named), **named}
+        spec = {**_keys_for(recipe, named), **named}
     assert data.image_size is not None
     if start is None and is_vit(spec):
         patch = 16 if data.image_size >= 128 else 8 if data.image_size >= 64 else 4
@@ -280,8 +271,8 @@ def _describe(
     return description
 
 
-def _carried(recipe: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe's backbone keys, less those that only its own kind takes. Typos stay, to fail."""
+def _keys_for(recipe: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe's backbone keys that apply to `other`. Unknown keys stay, to be refused later."""
     takes, other_takes = (
         argument_names(BACKBONES.lookup(spec["type"])) if spec["type"] != "timm" else {"name"}
         for spec in (recipe, other)

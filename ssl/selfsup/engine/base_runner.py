@@ -24,7 +24,7 @@ from selfsup.engine.amp import choose_precision, keep_in_fp32
 from selfsup.engine.assembly import assemble
 from selfsup.engine.loggers import build_backends
 from selfsup.engine.logs import Hub, forwarding_logger
-from selfsup.engine.optimization import Stepper
+from selfsup.engine.optimization import ScalingOptimWrapper
 from selfsup.engine.strategy import strategy_type
 from selfsup.errors import SelfsupError
 from selfsup.models.model import Model
@@ -51,7 +51,7 @@ class BaseRunner(mmengine.runner.Runner):
     """
 
     module: Model
-    optim_wrapper: Stepper
+    optim_wrapper: ScalingOptimWrapper
     message_hub: Hub
     param_schedulers: list[Any]
     train_dataloader: TrainLoader  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""A model's repeated blocks, and what a step may do to them: compile and recompute them."""
+"""Finding a model's repeated blocks, for `torch.compile` and activation checkpointing."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from selfsup.console import warn_once
 from selfsup.ops import split_norm
 
 _LISTS = (nn.Sequential, nn.ModuleList)
-_ENTRIES = ("forward", "feature_maps", "tokens", "features_and_maps")
-# One function serves blocks of many widths, students and teachers, and views of several sizes.
-_COMPILATIONS = 128
+_BACKBONE_METHODS = ("forward", "feature_maps", "tokens", "features_and_maps")
+# One `forward` is compiled for many widths and view sizes, which exceeds torch's default limit.
+_RECOMPILE_LIMIT = 128
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
@@ -34,10 +34,10 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _compiled_parts(model: nn.Module, units: set[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
-    """Every way into each backbone, and the blocks and stacks of layers beside them."""
+    """The methods to compile: those of each backbone, and `forward` of other blocks and stacks."""
     for child in model.children():
         if isinstance(child, Backbone):
-            yield from ((child, name) for name in _ENTRIES if hasattr(child, name))
+            yield from ((child, name) for name in _BACKBONE_METHODS if hasattr(child, name))
         elif child in units or isinstance(child, nn.Sequential):
             yield child, "forward"
         else:
@@ -45,8 +45,10 @@ def _compiled_parts(model: nn.Module, units: set[nn.Module]) -> Iterator[tuple[n
 
 
 @contextlib.contextmanager
-def _again(block: nn.Module, grouping: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
-    """A second run of `block` that leaves no trace in its BatchNorm statistics."""
+def _preserving_buffers(
+    block: nn.Module, grouping: contextlib.AbstractContextManager[Any]
+) -> Iterator[None]:
+    """Recompute `block` on copies of its buffers, so that BatchNorm counts each batch once."""
     kept = [(module, module._buffers) for module in block.modules() if module._buffers]
     for module, own in kept:
         vars(module)["_buffers"] = {k: v if v is None else v.clone() for k, v in own.items()}
@@ -62,7 +64,7 @@ def _recomputed(block: nn.Module) -> Callable[..., Any]:
     forward = block.forward
 
     def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), _again(block, split_norm.current_grouping())
+        return contextlib.nullcontext(), _preserving_buffers(block, split_norm.current_grouping())
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -74,7 +76,7 @@ def _recomputed(block: nn.Module) -> Callable[..., Any]:
     return run
 
 
-class Rewiring:
+class StepPatches:
     """Puts compiled and recomputing methods in place of a model's own, during a step only.
 
     Outside it the model is an ordinary one, which can be copied, validated and exported.
@@ -104,7 +106,7 @@ class Rewiring:
                 method = self._methods.get(part) or getattr(*part)
                 self._methods[part] = torch.compile(method, **options)
             patch = torch._dynamo.config.patch
-            self._settings = functools.partial(patch, recompile_limit=_COMPILATIONS)
+            self._settings = functools.partial(patch, recompile_limit=_RECOMPILE_LIMIT)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

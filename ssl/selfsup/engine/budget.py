@@ -22,14 +22,14 @@ from selfsup.ops.shards import local
 
 # Shares of the budget.
 _TRIAL = 0.04  # for timing steps
-_AIM = 1.01  # the planned end. A late run can catch up, but an early one cannot be made longer
-_CURVE = 0.1  # for the validations between the first and the last
-_FREE_CURVE = 0.03  # what those may take even when the run is late
-_LATE = 0.03  # behind plan by this much, a run leaves out what it can
+_PLANNED_END = 1.01  # a late run can catch up, but an early one cannot be made longer
+_VALIDATIONS = 0.1  # for the validations between the first and the last
+_VALIDATIONS_WHEN_LATE = 0.03  # for those validations, even when the run is late
+_LATE = 0.03  # this far behind plan, a run skips validations and checkpoints
 _CUT_OFF = 1.07  # where the command ends even with steps left
 
 _LONGEST_TRIAL = 30.0  # seconds
-_POINTS = 10  # on the curve, at most
+_MAX_VALIDATIONS = 10
 _CHECKPOINTS = 4
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, spread evenly however many there are
 
@@ -49,7 +49,7 @@ class Budget(Hook):
 
     def __init__(self, minutes: float, began: float) -> None:
         self.minutes, self._seconds, self._began = minutes, 60 * minutes, began
-        self._points = _POINTS
+        self._points = _MAX_VALIDATIONS
         self._plan: tuple[float, float] | None = None  # when the steps start and end
         self._closing = self._validation = 0.0
 
@@ -70,7 +70,7 @@ class Budget(Hook):
             runner.set_length(self._fit(runner))
 
     def _fit(self, runner: Runner) -> int:
-        """The number of steps. Called after the first validation, whose cost it goes by."""
+        """The number of steps that fit. The first validation gives the cost of the later ones."""
         loop, seconds = runner.train_loop, runner.seconds
         pace = _time_steps(runner, min(_TRIAL * self._seconds, _LONGEST_TRIAL))
         # Without a first validation to go by: a forward pass costs a sixth of a step on two views.
@@ -79,13 +79,13 @@ class Budget(Hook):
         checkpoint = 2 * seconds["checkpoints"]  # so far: the first weights, without an optimiser
         report = 2.0 + min(self._validation, 5.0) if runner.config["report"] else 0.0
         self._closing = self._validation + 2 * checkpoint + report
-        start, end = self._elapsed(), _AIM * self._seconds - self._closing
+        start, end = self._elapsed(), _PLANNED_END * self._seconds - self._closing
         self._plan = start, end
 
         each = self._validation + checkpoint / 2  # with best.pth
-        wanted = max(_CURVE * self._seconds, min(2 * each, (end - start) / 4))
+        wanted = max(_VALIDATIONS * self._seconds, min(2 * each, (end - start) / 4))
         paced = any(hook.interval is None for hook in runner.validators)
-        self._points = min(_POINTS, 1 + int(wanted / each)) if paced else 1
+        self._points = min(_MAX_VALIDATIONS, 1 + int(wanted / each)) if paced else 1
         spare = end - start - (self._points - 1) * each - (_CHECKPOINTS - 1) * checkpoint
         for hook in runner.validators:
             if hook.interval:
@@ -112,12 +112,12 @@ class Budget(Hook):
             return
         loop, (start, end), now = runner.train_loop, self._plan, self._elapsed()
         planned = start + (end - start) * loop.iter / loop.max_iters
-        loop.wishes["late"] = now > planned + _LATE * self._seconds
-        cheap = runner.seconds["validation"] < _FREE_CURVE * self._seconds
-        loop.wishes["skip_validation"] = loop.wishes["late"] and not cheap
+        loop.requests["late"] = now > planned + _LATE * self._seconds
+        cheap = runner.seconds["validation"] < _VALIDATIONS_WHEN_LATE * self._seconds
+        loop.requests["skip_validation"] = loop.requests["late"] and not cheap
         ahead = min(2 * loop.dataloader.accumulation, loop.max_iters - loop.iter)
         next_stop = now + ahead * (now - start) / max(1, loop.iter)
-        loop.wishes["overdue"] = next_stop + self._closing > _CUT_OFF * self._seconds
+        loop.requests["overdue"] = next_stop + self._closing > _CUT_OFF * self._seconds
 
     def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         loop, step = runner.train_loop, runner.iter + 1
@@ -167,10 +167,10 @@ def _crosses(step: int, total: int, parts: int) -> bool:
 
 
 def _time_steps(runner: Runner, seconds: float) -> float:
-    """Seconds a step, from real ones that are then undone. Hooks see nothing of them."""
+    """Seconds per step, measured on real steps that are then undone. No hooks are called."""
     loop, module = runner.train_loop, runner.module
     unit, marks = loop.dataloader.accumulation, [time.perf_counter()]
-    batches = loop.dataloader.load(_spread(loop.dataloader))
+    batches = loop.dataloader.load(_trial_requests(loop.dataloader))
     with _restored(module), contextlib.closing(batches):
         runner.optim_wrapper.initialize_count_status(runner.model, 0, -1)
         runner.model.train()
@@ -179,7 +179,7 @@ def _time_steps(runner: Runner, seconds: float) -> float:
             for batch in taken:
                 batch.pop("skipped", None)
             module.progress = _progress(number // unit)
-            loop.learn([loop.prepare(batch) for batch in taken])["loss"].item()  # waits for it
+            loop.learn([loop.prepare(batch) for batch in taken])["loss"].item()  # waits for GPU
             if (number + 1) % unit == 0:
                 marks.append(time.perf_counter())
                 enough = len(marks) > 3 and marks[-1] - marks[1] > seconds
@@ -187,22 +187,22 @@ def _time_steps(runner: Runner, seconds: float) -> float:
                     break
     # The first steps choose kernels and touch memory, and their batches were made in advance.
     steps = range(max(1, len(marks) // 4), len(marks) - 1)
-    return _over_the_run({_progress(n): marks[n + 1] - marks[n] for n in steps}) / unit
+    return _mean_over_run({_progress(n): marks[n + 1] - marks[n] for n in steps}) / unit
 
 
-def _over_the_run(costs: dict[float, float]) -> float:
-    """The mean of costs measured at some points of the run, each for the stretch nearest to it."""
+def _mean_over_run(costs: dict[float, float]) -> float:
+    """The mean of costs keyed by progress, each weighted by the part of the run nearest to it."""
     points = sorted(costs)
     borders = [0.0, *((a + b) / 2 for a, b in itertools.pairwise(points)), 1.0]
     return sum(costs[at] * (b - a) for at, (a, b) in zip(points, itertools.pairwise(borders)))
 
 
 def _progress(number: int) -> float:
-    """Points all over the run, since a step's cost can change along it."""
+    """The progress, 0 to 1, that a trial step simulates: a step's cost can change during a run."""
     return (0.5 + number * _GOLDEN) % 1
 
 
-def _spread(loader: TrainLoader) -> Iterator[Request]:
+def _trial_requests(loader: TrainLoader) -> Iterator[Request]:
     for number, (indices, moment) in enumerate(loader.requests(0, 2**62)):
         progress = _progress(number // (loader.accumulation * loader.passes))
         yield indices, dataclasses.replace(moment, progress=progress)

@@ -11,7 +11,6 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -69,7 +68,7 @@ _CORES_PER_GPU = 6
 
 @dataclass
 class Findings:
-    """Facts, the faults that stop a run, and those that hold one back. Each has its remedy."""
+    """Facts, errors that would stop a run, and warnings about what would slow it down."""
 
     facts: dict[str, Any] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
@@ -88,7 +87,7 @@ def _libraries(found: Findings) -> None:
             module = importlib.import_module(name)
             version = getattr(module, "__version__", None) or metadata.version(package)
             found.facts[package.removesuffix("-python-headless")] = str(version)
-        except Exception as error:  # a mismatched binary fails in ways of its own
+        except Exception as error:  # a mismatched binary can raise anything
             what = "torch torchvision" if name == "torchvision" else f"--no-deps {package}"
             found.errors.append(
                 f"{name} cannot be imported: {_first_line(error)}. "
@@ -99,7 +98,7 @@ def _libraries(found: Findings) -> None:
     ]
 
 
-def _cards_of_the_driver() -> list[str]:
+def _driver_gpus() -> list[str]:
     try:
         command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.check_output(command, text=True, timeout=20).splitlines()
@@ -113,7 +112,7 @@ def _devices(found: Findings) -> None:
     gpus = [f"{card.name} ({card.total_memory / 2**30:.0f} GB)" for card in cards]
     found.facts |= {"gpus": gpus, "cuda": torch.version.cuda}
     found.facts["mps"] = torch.backends.mps.is_available()
-    if not count and (unused := _cards_of_the_driver()):
+    if not count and (unused := _driver_gpus()):
         if torch.version.cuda is None:
             remedy = "This torch is built for CPUs only: install a CUDA build from pytorch.org."
         elif "CUDA_VISIBLE_DEVICES" in os.environ:
@@ -160,8 +159,8 @@ def _limits(found: Findings) -> None:
         found.warnings.append(f"The cache's disk has {facts['cache_free_mb']} MB free, {remedy}")
 
 
-def _computes(found: Findings, device: torch.device) -> None:
-    """A convolution both ways and one of torchvision's own kernels, against the CPU."""
+def _check_kernels(found: Findings, device: torch.device) -> None:
+    """Compare a convolution, its gradient and torchvision's NMS with the CPU's results."""
 
     def results(on: torch.device) -> list[torch.Tensor]:
         x = torch.linspace(-1, 1, 2 * 8 * 64).view(2, 8, 8, 8).to(on).requires_grad_()
@@ -211,13 +210,13 @@ def _all_reduce(found: Findings, device: torch.device) -> None:
 def examine(device_name: str | None = None, timeout: float = 60) -> Findings:
     """All processes of a job call this, and each gets the faults of all."""
     found = Findings()
-    checks: tuple[Callable[[Findings], None], ...] = (_libraries, _devices, _limits)
-    for check in checks:
-        check(found)
+    _libraries(found)
+    _devices(found)
+    _limits(found)
     found.facts["processes"] = max(world_size(), int(os.environ.get("WORLD_SIZE", 1)))
     try:
         device = training_device(device_name)
-        _computes(found, device)
+        _check_kernels(found, device)
         with ranks.process_group(device, timeout):
             if world_size() > 1:
                 _all_reduce(found, device)

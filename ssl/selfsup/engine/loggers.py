@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import json
 import logging
 import math
 import os
@@ -30,10 +29,11 @@ from selfsup.registry import VISBACKENDS, argument_names
 from selfsup.storage.atomic import write_json
 from selfsup.storage.checkpoint import plain
 from selfsup.storage.flat import flatten
+from selfsup.storage.records import read_json_or_empty
 
 _BACKLOG = 10_000  # writes that may wait for a slow server
 _RETRY_AFTER = 60.0  # seconds between attempts to start a logger
-_CLOSING_TIME = 30.0  # seconds that a run's end waits for a logger that gets nothing written
+_CLOSING_TIME = 30.0  # seconds that a run's end waits for a logger that makes no progress
 
 
 class Backend(BaseVisBackend):
@@ -117,7 +117,7 @@ class Backend(BaseVisBackend):
             self._warn(f"{self.library} cannot keep up, so it misses some figures.")
 
     def resume_after(self, step: int) -> None:
-        """Say, before the first write, that what an earlier run logged after `step` is void."""
+        """Mark what an earlier run logged after `step` as replaced. Call before the first write."""
         self._first_new_step = step + 1 if step else 0
 
     def add_config(self, config: Any, **kwargs: Any) -> None:
@@ -156,10 +156,7 @@ class Backend(BaseVisBackend):
 
     def _earlier_id(self) -> str | None:
         """The id under which an earlier run in this folder logged."""
-        try:
-            return str(json.loads((self.folder / "run_id.json").read_text("utf-8"))["id"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
+        return read_json_or_empty(self.folder / "run_id.json").get("id")
 
     def _keep_id(self, run_id: str) -> None:
         write_json(self.folder / "run_id.json", {"format_version": 1, "id": run_id})
@@ -272,7 +269,7 @@ class MLflow(Backend):
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # it would rather have a database
+            warnings.simplefilter("ignore", FutureWarning)  # it recommends a database
             client = MlflowClient(self.tracking_uri or (self.folder / "store").as_uri())
         run = None
         if earlier := self._earlier_id():
@@ -325,7 +322,7 @@ def _mlflow_name(key: str) -> str:
 def build_backends(
     specs: Sequence[str | Mapping[str, Any]], work_dir: str | Path, run_name: str | None = None
 ) -> list[BaseVisBackend]:
-    """Back ends from names and configs. Of several with one type, the fullest config counts."""
+    """Back ends from names and configs. Of duplicates, the one with most keys is used."""
     configs: dict[Any, Mapping[str, Any]] = {}
     for spec in [specs] if isinstance(specs, str | Mapping) else specs:
         config = spec if isinstance(spec, Mapping) else {"type": spec}

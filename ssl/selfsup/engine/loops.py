@@ -23,7 +23,16 @@ from selfsup.ops import ranks
 from selfsup.ops.device import copied_ahead, to_device
 from selfsup.registry import LOOPS
 
-_WISHES = ("signal", "save", "report", "skipped", "bad_step", "late", "skip_validation", "overdue")
+_REQUESTS = (
+    "signal",
+    "save",
+    "report",
+    "skipped",
+    "bad_step",
+    "late",
+    "skip_validation",
+    "overdue",
+)
 
 
 @LOOPS.register_module()
@@ -39,8 +48,8 @@ class TrainLoop(BaseLoop):
     `before_pause` comes before an early return, and `before_finish` before `after_train`.
 
     Attributes:
-        wishes: What this process wants all to do, such as `save`. Any hook may add to it.
-        agreed: The wishes of all processes, as of the current step.
+        requests: What this process asks all processes to do, such as `save`. Hooks may add to it.
+        agreed: The largest value of each request over all processes, at the current step.
         stop_at_iter: Save and return after this iteration, as if preempted.
         end_at_iter: End the run after this iteration, wherever its schedule stands.
         paused: Whether the loop returned before the run's end.
@@ -69,7 +78,7 @@ class TrainLoop(BaseLoop):
         self.minutes, self.stop_at_iter, self.end_at_iter = minutes, stop_at_iter, end_at_iter
         self.epoch = self.iter = 0
         self.stop_training = self.paused = False
-        self.wishes: dict[str, int] = {}
+        self.requests: dict[str, int] = {}
         self.agreed: dict[str, int] = {}
         self.signal = 0
         self.skipped: list[tuple[str, str]] = []
@@ -77,7 +86,7 @@ class TrainLoop(BaseLoop):
         self.log_interval = 50
         self.validation_due: bool | None = None
         self.checkpoint_gap = 0.0
-        self._peers = ", which needs every process" if dataloader.world_size > 1 else ""
+        self._waiting_note = ", which needs every process" if dataloader.world_size > 1 else ""
 
     @property
     def max_epochs(self) -> int:
@@ -98,7 +107,7 @@ class TrainLoop(BaseLoop):
 
     def run(self) -> torch.nn.Module:
         runner, start = self.runner, self.iter
-        with stop_requests(self._wish_to_stop), contextlib.ExitStack() as held:
+        with stop_requests(self._request_stop), contextlib.ExitStack() as held:
             runner.call_hook("before_train")
             runner.call_hook("before_first_step")
             batches = copied_ahead(self.dataloader.stream(start, self.max_iters), runner.device)
@@ -127,8 +136,8 @@ class TrainLoop(BaseLoop):
             runner.call_hook("after_train")
         return runner.model
 
-    def _wish_to_stop(self, number: int) -> None:
-        self.wishes["signal"] = number
+    def _request_stop(self, number: int) -> None:
+        self.requests["signal"] = number
 
     def _step(self, position: int, batches: Iterator[dict[str, Any]]) -> None:
         runner = self.runner
@@ -137,14 +146,14 @@ class TrainLoop(BaseLoop):
         taken = list(itertools.islice(batches, self.dataloader.passes))
         loaded = time.perf_counter()
         self.skipped = [entry for batch in taken for entry in batch.pop("skipped", [])]
-        self.wishes["skipped"] = len(self.skipped)
+        self.requests["skipped"] = len(self.skipped)
         taken = [self.prepare(batch) for batch in taken]
         batch = taken[-1]
         runner.module.progress = self.iter / self.max_iters
         runner.call_hook("before_train_iter", batch_idx=position, data_batch=batch)
-        with waiting(f"iteration {self.iter + 1}{self._peers}", after=60):
+        with waiting(f"iteration {self.iter + 1}{self._waiting_note}", after=60):
             outputs = self.learn(taken)
-            self._agree(outputs["loss"])
+            self._exchange_requests(outputs["loss"])
         runner.seconds["data"] += loaded - began
         runner.seconds["training"] += time.perf_counter() - loaded
         runner.call_hook("after_train_iter", batch_idx=position, data_batch=batch, outputs=outputs)
@@ -159,35 +168,38 @@ class TrainLoop(BaseLoop):
             return self._learn(batches)
 
     def _learn(self, batches: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-        runner, stepper = self.runner, self.runner.optim_wrapper
+        runner, wrapper = self.runner, self.runner.optim_wrapper
         found: dict[str, list[Tensor]] = {}
         for number, batch in enumerate(batches, 1):
             last = number == len(batches)
-            synchronise = last and stepper.should_sync()
+            synchronise = last and wrapper.should_sync()
             with runner.strategy.forward(synchronise), runner.precision.autocast():
                 outputs = runner.model(**batch, mode="loss")
             loss = outputs["loss"] / len(batches) if len(batches) > 1 else outputs["loss"]
-            (stepper.update_params if last else stepper.accumulate)(loss)
+            if last:
+                wrapper.update_params(loss)
+            else:
+                wrapper.accumulate(loss)
             for key, value in outputs.items():
                 found.setdefault(key, []).append(torch.as_tensor(value).detach())
-        if stepper.should_update():
+        if wrapper.should_update():
             with torch.no_grad():
                 runner.module.after_step()
         return {key: sum(v[1:], v[0]) / len(v) if v[1:] else v[0] for key, v in found.items()}
 
-    def _agree(self, loss: Tensor) -> None:
-        """The step's one exchange of wishes, so that all processes act on them at the same step."""
+    def _exchange_requests(self, loss: Tensor) -> None:
+        """Share the requests once a step, so that all processes act on them at the same step."""
         self._unchecked.append(loss)
         step = self.iter + 1
-        # Reading a loss waits for its device, so there it is left to the steps that log anyway.
+        # Reading a loss waits for the GPU, so do it only at the steps that log anyway.
         logs = step % self.log_interval == 0 or step % self.steps_per_epoch == 0
         if loss.is_cpu or logs or step == self.max_iters:
             losses, self._unchecked = torch.stack(self._unchecked).flatten().tolist(), []
             for age, value in enumerate(reversed(losses), 1):
                 if not math.isfinite(value):
-                    self.wishes["bad_step"] = age  # the oldest wins, here and among processes
-        values = ranks.largest([int(self.wishes.pop(name, 0)) for name in _WISHES])
-        self.agreed = dict(zip(_WISHES, values))
+                    self.requests["bad_step"] = age  # the oldest wins, here and among processes
+        values = ranks.largest([int(self.requests.pop(name, 0)) for name in _REQUESTS])
+        self.agreed = dict(zip(_REQUESTS, values))
         self.signal = self.signal or self.agreed["signal"]
         if self.agreed["bad_step"]:
             bad = step + 1 - self.agreed["bad_step"]

@@ -22,7 +22,7 @@ _EMBEDDINGS = ("pos_embed", "cls_token", "mask_token", "reg_token")
 _SCALING_POWERS = {"linear": 1.0, "sqrt": 0.5}
 
 
-class Stepper(OptimWrapper):
+class ScalingOptimWrapper(OptimWrapper):
     """mmengine's wrapper, with loss scaling on any device and no wait for the GPU when clipping."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Stepper(OptimWrapper):
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
 
         def place(value: Any, parameter: Tensor) -> Any:
-            # Fused optimisers take a moment to lie in memory exactly as its parameter does.
+            # Fused optimisers assume that a moment has the memory layout of its parameter.
             is_moment = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
             return placed_like(value, parameter) if is_moment else value
 
@@ -90,7 +90,7 @@ def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
 def _fuses(settings: Mapping[str, Any], device_type: str, sharded: bool = False) -> bool:
     if settings.get("foreach") or settings.get("dampening"):
         return False
-    if sharded and settings["type"] == "SGD":  # torch has no rule for its kernel on shards
+    if sharded and settings["type"] == "SGD":  # torch's fused SGD cannot take shards
         return False
     fused = {"cuda": ("AdamW", "Adam", "SGD"), "cpu": ("AdamW",)}
     return settings["type"] in fused.get(device_type, ())
@@ -112,7 +112,7 @@ def _parameter_groups(
     decay_all: bool,
     backbone_mult: float,
 ) -> list[dict[str, Any]]:
-    """One group for each distinct treatment, since optimisers fuse their work by group."""
+    """One group for each distinct set of options, since optimisers fuse their work by group."""
     names = [name for name, _ in model.named_parameters()]
     for key, treatment in custom_keys.items():
         check_keys(treatment, ("lr_mult", "decay_mult", "fixed_lr"), f"custom_keys.{key}")

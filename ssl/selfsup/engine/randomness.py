@@ -1,4 +1,4 @@
-"""Random state that needs no saving: each step is seeded from where it stands in the run."""
+"""Random state that needs no saving: each step is seeded from its position in the run."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from selfsup.data.store.shard_names import expand
 from selfsup.engine.hooks.build import is_of_type
 from selfsup.errors import SelfsupError
 from selfsup.storage.checkpoint import plain
+from selfsup.storage.flat import flatten
 
 # The keys that decide what is learned. All others may change when a run is resumed.
 _FIXED = (
@@ -37,17 +38,10 @@ _READING = ("columns", "encoding", "frame_interval", "tile", "channels", "value_
 _INHERITED = ("backbone", "weights", "data.source", "data.val_source", "data.image_size")
 
 
-def _flatten(value: Any, path: str = "") -> dict[str, Any]:
-    if isinstance(value, list | tuple):
-        if not any(isinstance(item, Mapping) for item in value):
-            return {path: list(value)}
-        value = dict(enumerate(value))
-    if not isinstance(value, Mapping):
-        return {path: value}
-    flat: dict[str, Any] = {}
-    for key, item in value.items():
-        flat.update(_flatten(item, f"{path}.{key}" if path else str(key)))
-    return flat
+def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys. A tuple counts as a list, and an empty section as a missing one."""
+    flat = flatten(plain(config))
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in flat.items() if v != {}}
 
 
 def _under(key: str, sections: tuple[str, ...]) -> bool:
@@ -61,7 +55,7 @@ def _has_moved(key: str, before: Any) -> bool:
 
 
 def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int) -> None:
-    """Fill `config` in from the checkpoint's, and refuse it if the two disagree."""
+    """Complete `config` from the checkpoint's config, and refuse it if the two disagree."""
     if "resume" not in checkpoint:
         raise SelfsupError(
             "This checkpoint holds weights only. Resume from an epoch_N.pth or iter_N.pth, "
@@ -71,7 +65,7 @@ def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int
     for key in _INHERITED:
         section, _, name = key.rpartition(".")
         now, then = (config[section], saved[section]) if section else (config, saved)
-        # Paths and names only: a stranger's checkpoint must not choose what gets built.
+        # Paths and names only: an untrusted checkpoint must not choose what gets built.
         if now.get(name) is None and isinstance(then.get(name), str | int):
             now[name] = then.get(name)
     stated = [name for name in _READING if saved["data"].get(name) is not None]
@@ -81,7 +75,7 @@ def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int
     if "ema" in checkpoint and not any(is_of_type(h, "EMAHook") for h in config["custom_hooks"]):
         before = (h for h in saved["custom_hooks"] if is_of_type(h, "EMAHook"))
         config["custom_hooks"].append(next(before, "EMAHook"))
-    old, new = _flatten(saved), _flatten(plain(config))
+    old, new = _comparable(saved), _comparable(config)
     differing = [
         key
         for key in {**old, **new}

@@ -20,7 +20,7 @@ from selfsup.engine.base_runner import BaseRunner
 from selfsup.engine.hooks.validate import ValidateHook, leader
 from selfsup.engine.loggers import Backend, close_backends
 from selfsup.engine.loops import TrainLoop
-from selfsup.engine.optimization import Stepper, build_optimizer, rate_factor
+from selfsup.engine.optimization import ScalingOptimWrapper, build_optimizer, rate_factor
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method
 from selfsup.ops import ranks
@@ -83,11 +83,11 @@ class Runner(BaseRunner):
             if not is_out_of_memory(error):
                 raise
             raise SelfsupError(self._memory_advice()) from error
-        except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
+        except ValueError as error:  # what BatchNorm raises on one value for each channel
+            if self.train_dataloader.batch_size > 1:
                 raise
             raise SelfsupError(
-                "BatchNorm cannot train on a single image. Raise --batch-size."
+                f"{error}\nBatchNorm cannot train on a single image. Raise --batch-size."
             ) from error
         finally:
             close_backends(self._backends, status)
@@ -122,13 +122,13 @@ class Runner(BaseRunner):
             {"type": "TrainLoop", **config["train_cfg"]}, {"runner": self, "dataloader": loader}
         )
         self._build_optimizer()
-        self._introduce(loader)
+        self._log_setup(loader)
 
     def _build_optimizer(self) -> None:
         config, loop, loader = self.config, self.train_loop, self.train_dataloader
         settings = config["optim_wrapper"]
         factor = rate_factor(config["auto_scale_lr"], loader.total_batch * loader.accumulation)
-        self.optim_wrapper = Stepper(
+        self.optim_wrapper = ScalingOptimWrapper(
             build_optimizer(self.module, settings, factor, config["weights"] is not None),
             accumulative_counts=loader.accumulation,
             clip_grad=settings["clip_grad"],
@@ -161,7 +161,7 @@ class Runner(BaseRunner):
     def validators(self) -> list[ValidateHook]:
         return [hook for hook in self.hooks if isinstance(hook, ValidateHook)]
 
-    def _introduce(self, loader: TrainLoader) -> None:
+    def _log_setup(self, loader: TrainLoader) -> None:
         spec, loop = self._description["backbone"], self.train_loop
         parameters = list(self.module.parameters())
         total = sum(p.numel() for p in parameters) / 1e6
@@ -216,7 +216,7 @@ class Runner(BaseRunner):
                 save_checkpoint(content, self.folder.path / "initial.pth")
         self.seconds["checkpoints"] += time.perf_counter() - began
 
-    def _standing(self) -> dict[str, Any]:
+    def _score_summary(self) -> dict[str, Any]:
         """The latest scores, and the one that stands for the run."""
         hooks = self.validators
         scores = {hook.prefix + key: value for hook in hooks for key, value in hook.scores.items()}
@@ -233,7 +233,7 @@ class Runner(BaseRunner):
             place |= {"iters_per_epoch": loop.steps_per_epoch, "checkpointed": self._resumable}
             place |= {"max_iters": loop.max_iters, "minutes": self.minutes}
             self.folder.write_summary(
-                {"status": status, **place, **self._standing(), "seconds": dict(self.seconds)}
+                {"status": status, **place, **self._score_summary(), "seconds": dict(self.seconds)}
             )
 
     def _weights(self, step: int) -> dict[str, Any]:
@@ -244,7 +244,7 @@ class Runner(BaseRunner):
             "model": self._description,
             "config": self.config,
             "held_out": self._held_out,
-            "meta": {**meta, **self._standing()},
+            "meta": {**meta, **self._score_summary()},
         }
 
     def save_weights(self, file_name: str, step: int) -> None:

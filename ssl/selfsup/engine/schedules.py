@@ -74,7 +74,7 @@ class WarmupSteps(_WarmupSchedule):
 def build_schedules(
     configs: Sequence[Mapping[str, Any]], optimizer: OptimWrapper, epoch_length: int, max_iters: int
 ) -> list[_ParamScheduler]:
-    """Ours or mmengine's, at iteration 0."""
+    """Build selfsup's or mmengine's schedules, at iteration 0."""
     schedules = []
     for config in configs:
         kind: Any = PARAM_SCHEDULERS.lookup(config["type"])
@@ -91,13 +91,13 @@ def build_schedules(
                 f"{config['type']} depends on scores, so it could not be resumed. Use a schedule "
                 "that follows the iteration, and ValidateHook's `patience`."
             )
-    # Or mmengine warns about the order of calls under accumulation and on resuming.
+    # Otherwise mmengine warns about the order of calls under accumulation and on resuming.
     optimizer._global_step = 0  # type: ignore[attr-defined]
     return schedules
 
 
 def advance(schedules: Sequence[_ParamScheduler], iteration: int, epoch_length: int) -> None:
-    """Bring new schedules to `iteration`. mmengine's build on their last value, so they replay."""
+    """Bring new schedules to `iteration`. mmengine's are recursive, so their steps are replayed."""
     if all(isinstance(schedule, _WarmupSchedule) for schedule in schedules):
         for schedule in schedules:
             schedule.seek(iteration)  # type: ignore[attr-defined]

@@ -16,7 +16,7 @@ from selfsup.errors import SelfsupError
 
 
 def _stateful_hooks(runner: BaseRunner) -> Iterator[tuple[str, Any]]:
-    """Under names that survive adding other hooks."""
+    """The hooks that have state, under names that stay the same when other hooks are added."""
     seen: dict[str, int] = collections.Counter()
     for hook in runner.hooks:
         if hasattr(hook, "state_dict") or isinstance(hook, EarlyStoppingHook):
@@ -71,11 +71,11 @@ def restore(loop: TrainLoop, checkpoint: Mapping[str, Any]) -> None:
 
 
 def _place(loop: TrainLoop, state: Mapping[str, Any]) -> None:
-    """Put `loop` where the saved run stood, and say what has changed since."""
+    """Set the loop's epoch and iteration from the saved run, and log what has changed since."""
     loader = loop.dataloader
     epoch, step = divmod(state["iter"], state["steps_per_epoch"])
     counted = map(loop.runner.config["train_cfg"].get, ("max_iters", "min_iters"))
-    # On as many processes and with no stated total, a batch changes only against accumulation.
+    # Whether batch size was traded against accumulation, the only change allowed in this case.
     traded = (
         state["world_size"] == loader.world_size
         and state["total_batch"] != loader.total_batch

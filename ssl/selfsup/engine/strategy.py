@@ -16,7 +16,7 @@ from mmengine.model import MMDistributedDataParallel
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from selfsup.engine.blocks import Rewiring, blocks
+from selfsup.engine.blocks import StepPatches, blocks
 from selfsup.errors import SelfsupError, suggest
 from selfsup.models.model import Model
 from selfsup.ops import ranks, shards
@@ -26,7 +26,7 @@ from selfsup.ops.sync_norm import convert_sync_batchnorm
 
 
 class Strategy:
-    """One process, and what the others have in common with it.
+    """Training in one process, and the base class of the other strategies.
 
     Checkpoints hold whole tensors whatever the strategy, so any of them resumes any other's run.
 
@@ -44,14 +44,14 @@ class Strategy:
             convert_sync_batchnorm(module, device)
         self.model = self._wrap()
         recompute = config.get("activation_checkpointing", False)
-        self._rewiring = Rewiring(module, config["compile"], recompute, by_block=self.sharded)
+        self._patches = StepPatches(module, config["compile"], recompute, by_block=self.sharded)
 
     def _wrap(self) -> nn.Module:
         return self.module.to(self.device, memory_format=torch.channels_last)
 
     def forward(self, synchronise: bool) -> contextlib.AbstractContextManager[None]:
         """Around a forward pass. `synchronise`: its gradients complete an optimiser step."""
-        return self._rewiring.applied()
+        return self._patches.applied()
 
     def gather(self, content: dict[str, Any]) -> dict[str, Any]:
         """`content` with whole tensors on the first process. All processes call this."""
@@ -90,8 +90,8 @@ class Replicated(Strategy):
             yield
 
 
-def _beside(model: nn.Module) -> dict[int, Any]:
-    """By id, what modules hold besides their parts, such as a cache. A copy can share those."""
+def _plain_attributes(model: nn.Module) -> dict[int, Any]:
+    """Attributes that are not modules or tensors, by id: a `deepcopy` memo that shares them."""
     parts = {id(module) for module in model.modules()}
     found: dict[int, Any] = {}
     values = [value for module in model.modules() for value in vars(module).values()]
@@ -126,12 +126,12 @@ class Sharded(Strategy):
                     f"FSDP cannot shard the scalar '{name}'. Give it the shape (1,)."
                 )
             parameter.data = parameter.data.contiguous()
-        # Sharded modules can be neither copied nor run by one process alone, so a twin without
+        # Sharded modules can be neither copied nor run by one process alone, so a template without
         # weights is kept for that.
         weightless = {
             id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in module.parameters()
         }
-        self._twin = copy.deepcopy(module, _beside(module) | weightless)
+        self._template = copy.deepcopy(module, _plain_attributes(module) | weightless)
         for block in blocks(module):  # each goes to the device in turn, and is divided there
             fully_shard(block, mesh=mesh)
         fully_shard(module, mesh=mesh)
@@ -158,17 +158,17 @@ class Sharded(Strategy):
         return divide(None, checkpoint)
 
     def inference_model(self) -> Model:
-        sources, twins = (dict(each.named_modules()) for each in (self.module, self._twin))
+        sources, templates = (dict(each.named_modules()) for each in (self.module, self._template))
         filled: dict[int, Any] = {}
-        for name, twin in twins.items():
+        for name, template in templates.items():
             source = sources[name]
-            for key, empty in twin.named_parameters(recurse=False):
+            for key, empty in template.named_parameters(recurse=False):
                 filled[id(empty)] = nn.Parameter(shards.whole(getattr(source, key)), False)
-            twin._buffers.update(source._buffers)
+            template._buffers.update(source._buffers)
             for key, value in vars(source).items():  # such as `training`, or a temperature
-                if key in vars(twin) and isinstance(value, int | float | str | None):
-                    vars(twin)[key] = value
-        return copy.deepcopy(self._twin, _beside(self._twin) | filled)
+                if key in vars(template) and isinstance(value, int | float | str | None):
+                    vars(template)[key] = value
+        return copy.deepcopy(self._template, _plain_attributes(self._template) | filled)
 
 
 class ShardedByMachine(Sharded):
@@ -191,7 +191,7 @@ _STRATEGIES = {"ddp": Replicated, "fsdp": Sharded, "hsdp": ShardedByMachine}
 
 
 def strategy_type(name: Any) -> type[Strategy]:
-    """The strategy that the config key names. One process has nothing to spread."""
+    """The strategy that the config key names. A single process needs none."""
     name = "ddp" if name is None else name
     if not isinstance(name, str) or name not in _STRATEGIES:
         raise SelfsupError(f"Unknown strategy {name!r}. {suggest(name, _STRATEGIES)}")

@@ -26,7 +26,7 @@ class Method(Model):
         self.dataset_size = dataset_size
 
     def head_width(self, given: int | None, most: int = 2048) -> int:
-        """`given`, or else a width that leaves a head cheap beside the backbone."""
+        """`given`, or else a width at which the head costs little compared with the backbone."""
         features = self.backbone.out_features
         return given or min(most, features * (2 if features <= 256 else 4))
 

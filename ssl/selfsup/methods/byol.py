@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from selfsup.methods.base import (
-    check_sizes,
-)
+from selfsup.methods.base import check_sizes
 from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
 from selfsup.ops.losses import mean_cosine

@@ -10,11 +10,7 @@ from torch.nn import functional as F
 
 from selfsup.backbones.timm_model import TimmModel
 from selfsup.errors import SelfsupError
-from selfsup.methods.base import (
-    check_positive,
-    check_shares,
-    check_sizes,
-)
+from selfsup.methods.base import check_positive, check_shares, check_sizes
 from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
 from selfsup.ops.losses import queue_contrast

@@ -45,7 +45,7 @@ class DIET(Method):
         self.register_buffer("centre", torch.zeros(width))
 
     @torch.no_grad()
-    def meet_data(self, data: TrainingData) -> None:
+    def initialize_from_data(self, data: TrainingData) -> None:
         if len(data) != self.dataset_size:
             raise SelfsupError(
                 f"DIET has a class for each of {self.dataset_size:,} images, and there are now "

@@ -8,20 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from selfsup.methods.base import (
-    check_positive,
-    check_shares,
-    check_sizes,
-    encode_views,
-)
+from selfsup.methods.base import check_positive, check_shares, check_sizes, encode_views
 from selfsup.methods.heads import Prototypes, mlp
 from selfsup.methods.teacher import MomentumMethod
-from selfsup.ops.distributed import (
-    all_reduce_sum,
-)
-from selfsup.ops.losses import (
-    swapped_prediction,
-)
+from selfsup.ops.distributed import all_reduce_sum
+from selfsup.ops.losses import swapped_prediction
 from selfsup.registry import MODELS
 
 

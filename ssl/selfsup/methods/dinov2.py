@@ -9,9 +9,10 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
+from selfsup.backbones.base import parameters_of
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import check_positive, check_shares, check_weights
 from selfsup.methods.ibot import IBOT
@@ -96,10 +97,8 @@ class DINOv2(IBOT):
         parameter, layers = self.get_parameter(name), self.backbone.depth_groups()
         layers[0].append(self.mask_token)
         for depth, layer in enumerate(reversed(layers), start=1):
-            for part in layer:
-                inside = part.parameters() if isinstance(part, nn.Module) else [part]
-                if any(parameter is other for other in inside):
-                    return super().rate_factor(name) * self.layer_decay**depth
+            if any(parameter is other for other in parameters_of(layer)):
+                return super().rate_factor(name) * self.layer_decay**depth
         return super().rate_factor(name)
 
     def sharpen(self, scores: Tensor, center: Tensor) -> Tensor:

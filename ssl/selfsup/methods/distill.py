@@ -25,7 +25,7 @@ from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS
 from selfsup.weights.load import load_backbone
 
-_SAMPLE = 2048  # images behind the teacher's centre, the anchors and the head's start
+_SAMPLE = 2048  # images used for the teacher's centre, the anchors and the head's start
 
 
 @full_precision
@@ -131,7 +131,7 @@ class Distill(Method):
         return self._teacher
 
     @torch.no_grad()
-    def meet_data(self, data: TrainingData) -> None:
+    def initialize_from_data(self, data: TrainingData) -> None:
         with ranks.together():
             teacher = self._open_teacher()
         student = for_inference(self.backbone)
@@ -149,7 +149,7 @@ class Distill(Method):
         if data.from_weights:
             inputs = data.map(lambda pixels: data.encode(student, pixels), sample, "student")
             weight, bias = ranks.from_first(lambda: ridge(inputs[readable], anchors))
-            # A cosine ignores the scale. At that of a fresh layer, the usual rates suit it.
+            # The cosine loss ignores scale, so use a fresh layer's, which suits the usual rates.
             scale = self.projector.weight.std().cpu() / weight.std().clamp_min(1e-12)
             self.projector.weight[: len(weight)] = weight * scale
             self.projector.bias[: len(bias)] = bias * scale
@@ -196,7 +196,7 @@ class Distill(Method):
             each.permute(0, 2, 3, 1).flatten(0, 2) for each in (torch.cat(own, 1), wanted)
         )
         predicted = _project(self.patch_projector, cells, wanted.shape[1])
-        # What all patches share says nothing about any of them.
+        # Centre the targets, so that the loss is about what differs between patches.
         return features, pooled, 1 - mean_cosine(predicted, wanted - wanted.mean(0))
 
 

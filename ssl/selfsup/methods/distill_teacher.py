@@ -43,9 +43,9 @@ def warn_if_weaker(teacher: Encoder, student: Encoder, data: TrainingData) -> No
     if len(outcomes) == 2 and (gap := compare(*outcomes)).value < 0:
         logger.warning(
             f"The teacher scores below the student: {outcomes[0].score:.1f} against "
-            f"{outcomes[1].score:.1f} kNN on {len(labels)} labelled images, "
-            f"{'beyond' if gap.high < 0 else 'within'} the noise. Distilling may do harm. Try "
-            "another --teacher, a larger model.teacher_size, or simclr."
+            f"{outcomes[1].score:.1f} in nearest-neighbour accuracy on {len(labels)} labelled "
+            f"images, {'beyond' if gap.high < 0 else 'within'} the noise. Distilling may do "
+            "harm. Try another --teacher, a larger model.teacher_size, or simclr."
         )
 
 
@@ -123,10 +123,10 @@ class TeacherFeatures:
         self._digest.update(repr((teacher.backbone.spec, data.preprocessing)).encode())
         for value in (teacher.scale, teacher.shift, *teacher.backbone.state_dict().values()):
             self._digest.update(value.cpu().contiguous().numpy().tobytes())
-        if ranks.from_first(self._pays):
+        if ranks.from_first(self._worth_precomputing):
             self._table = self.of(np.arange(len(data))).to(data.device)
 
-    def _pays(self) -> bool:
+    def _worth_precomputing(self) -> bool:
         """Whether to go through the whole set once, rather than run the teacher at each step."""
         data = self._data
         if 2 * len(data) * self._teacher.backbone.out_features > _MOST_BYTES:
@@ -138,7 +138,7 @@ class TeacherFeatures:
             return True
         self._compute(pixels[:1])  # the first call chooses kernels
         began = time.perf_counter()
-        self._stored(pixels)
+        self._cached(pixels)
         needed = (time.perf_counter() - began) * len(data) / len(pixels) / world_size()
         if needed > _BUDGET_SHARE * data.seconds:
             logger.info(f"A pass of the teacher would take {needed:.0f} s. It runs at each step.")
@@ -148,7 +148,7 @@ class TeacherFeatures:
         """Rows for sorted `indices`, on the CPU. All processes call this."""
         if self._table is not None:
             return self._table[indices].cpu()
-        return self._data.map(self._stored, indices, "teacher")
+        return self._data.map(self._cached, indices, "teacher")
 
     def __getitem__(self, indices: Tensor) -> Tensor:
         if self._table is not None:
@@ -158,7 +158,7 @@ class TeacherFeatures:
     def _compute(self, pixels: Tensor) -> Tensor:
         return self._data.encode(self._teacher, pixels).clamp(-6e4, 6e4).half()
 
-    def _stored(self, pixels: Tensor) -> Tensor:
+    def _cached(self, pixels: Tensor) -> Tensor:
         digest = self._digest.copy()
         digest.update(pixels.permute(0, 2, 3, 1).contiguous().numpy().data)
         key = digest.hexdigest()[:32]

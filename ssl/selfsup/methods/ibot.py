@@ -150,7 +150,7 @@ class IBOT(DINO):
         return losses
 
     def small_features(self, views: list[Tensor]) -> list[Tensor]:
-        """Of the small views cut to whole patches: padding would be much of what they show."""
+        """Features of the small views, cropped to whole patches so that no padding is needed."""
         patch = self.backbone.strides[-1]
         cut = []
         for _, run in itertools.groupby(views, key=lambda view: view.shape):
@@ -162,5 +162,5 @@ class IBOT(DINO):
     def regularisers(
         self, large: Tensor, features: Tensor, tokens: Tensor
     ) -> dict[str, tuple[float, Tensor]]:
-        """Further (weight, term)s, from the large views and what the student made of them."""
+        """Extra loss terms as (weight, term), from the large views and the student's outputs."""
         return {}

@@ -8,18 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from selfsup.methods.base import (
-    Method,
-    check_shares,
-    check_sizes,
-    encode_views,
-)
+from selfsup.methods.base import Method, check_shares, check_sizes, encode_views
 from selfsup.methods.heads import mlp
-from selfsup.ops.distributed import (
-    all_reduce_mean,
-    from_first_process,
-    world_size,
-)
+from selfsup.ops.distributed import all_reduce_mean, from_first_process, world_size
 from selfsup.ops.precision import at_least_fp32, full_precision
 from selfsup.registry import MODELS
 

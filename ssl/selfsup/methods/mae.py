@@ -13,11 +13,7 @@ from selfsup.backbones.base import TokenBackbone
 from selfsup.backbones.positions import sine_positions
 from selfsup.backbones.vit import Block
 from selfsup.errors import SelfsupError
-from selfsup.methods.base import (
-    Method,
-    check_shares,
-    check_sizes,
-)
+from selfsup.methods.base import Method, check_shares, check_sizes
 from selfsup.methods.masking import require_vit
 from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS

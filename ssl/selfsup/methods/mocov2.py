@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.methods.base import (
-    check_positive,
-    check_sizes,
-)
+from selfsup.methods.base import check_positive, check_sizes
 from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
 from selfsup.ops.losses import queue_contrast

@@ -6,10 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from selfsup.methods.base import (
-    check_positive,
-    check_sizes,
-)
+from selfsup.methods.base import check_positive, check_sizes
 from selfsup.methods.heads import mlp
 from selfsup.methods.teacher import MomentumMethod
 from selfsup.ops.losses import batch_contrast

@@ -6,11 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from selfsup.methods.base import (
-    Method,
-    check_positive,
-    check_sizes,
-)
+from selfsup.methods.base import Method, check_positive, check_sizes
 from selfsup.methods.heads import mlp
 from selfsup.ops.losses import batch_contrast
 from selfsup.ops.queue import Queue

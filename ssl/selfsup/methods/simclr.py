@@ -8,17 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from selfsup.methods.base import (
-    Method,
-    check_positive,
-    check_sizes,
-    encode_views,
-)
+from selfsup.methods.base import Method, check_positive, check_sizes, encode_views
 from selfsup.methods.heads import mlp
-from selfsup.ops.distributed import (
-    gather,
-    rank,
-)
+from selfsup.ops.distributed import gather, rank
 from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS
 

@@ -6,10 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from selfsup.methods.base import (
-    Method,
-    check_sizes,
-)
+from selfsup.methods.base import Method, check_sizes
 from selfsup.methods.heads import mlp
 from selfsup.ops.losses import mean_cosine
 from selfsup.registry import MODELS

@@ -7,22 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.methods.base import (
-    Method,
-    check_positive,
-    check_shares,
-    check_sizes,
-    encode_views,
-)
+from selfsup.methods.base import Method, check_positive, check_shares, check_sizes, encode_views
 from selfsup.methods.heads import Prototypes, mlp
-from selfsup.ops.distributed import (
-    all_reduce_sum,
-    gather,
-    own_rows,
-)
-from selfsup.ops.losses import (
-    swapped_prediction,
-)
+from selfsup.ops.distributed import all_reduce_sum, gather, own_rows
+from selfsup.ops.losses import swapped_prediction
 from selfsup.ops.precision import at_least_fp32, full_precision
 from selfsup.ops.queue import Queue
 from selfsup.registry import MODELS

@@ -52,7 +52,7 @@ class MomentumMethod(Method):
 
     def train(self, mode: bool = True) -> MomentumMethod:
         super().train(mode)
-        # Targets come without dropout or dropped tokens, but with the student's kind of statistics.
+        # The teacher runs in eval mode, except that its BatchNorm layers follow the student's mode.
         for copied, original in zip(self.teacher.modules(), self.student().modules()):
             copied.training = original.training and isinstance(original, _BatchNorm)
         return self

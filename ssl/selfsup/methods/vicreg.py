@@ -7,15 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from selfsup.methods.base import (
-    Method,
-    check_sizes,
-    check_weights,
-)
+from selfsup.methods.base import Method, check_sizes, check_weights
 from selfsup.methods.heads import mlp
-from selfsup.ops.distributed import (
-    gather,
-)
+from selfsup.ops.distributed import gather
 from selfsup.ops.losses import cross_moments
 from selfsup.ops.precision import full_precision
 from selfsup.registry import MODELS

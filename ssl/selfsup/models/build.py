@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,15 +41,15 @@ def backbone_spec(name: str) -> dict[str, Any]:
         raise unknown_module(name)
     if is_timm_model(name):
         return {"type": "timm", "name": name}
-    hint = suggest(name, ours)
-    if not hint.startswith("Did you mean"):
-        from_timm = suggest(name, timm_names())
-        hint = from_timm if from_timm.startswith("Did you mean") else hint
-    raise SelfsupError(f"Unknown backbone '{name}'. {hint} timm's models are named timm:NAME.")
+    near = difflib.get_close_matches(name, ours) or difflib.get_close_matches(name, timm_names())
+    raise SelfsupError(
+        f"Unknown backbone '{name}'. {suggest(name, near or ours)} timm's models are named "
+        "timm:NAME. For a type of your own, add --import FILE."
+    )
 
 
-def build_backbone(spec: Mapping[str, Any] | str) -> Backbone:
-    """A freshly initialised backbone, with `spec` recorded on it."""
+def full_spec(spec: Mapping[str, Any] | str) -> dict[str, Any]:
+    """A copy of `spec` as a dict, with a type such as `timm:NAME` split into its keys."""
     if isinstance(spec, str):
         spec = {"type": spec}
     if not isinstance(spec, Mapping) or "type" not in spec:
@@ -56,6 +57,12 @@ def build_backbone(spec: Mapping[str, Any] | str) -> Backbone:
     spec = copy.deepcopy(dict(spec))
     if isinstance(spec["type"], str) and spec["type"] not in FAMILIES:
         spec.update(backbone_spec(spec["type"]))
+    return spec
+
+
+def build_backbone(spec: Mapping[str, Any] | str) -> Backbone:
+    """A freshly initialised backbone, with `spec` recorded on it."""
+    spec = full_spec(spec)
     in_channels = spec.get("in_channels", 3)
     if type(in_channels) is not int or in_channels < 1:
         raise SelfsupError(f"A backbone's in_channels is a count, not {in_channels!r}.")

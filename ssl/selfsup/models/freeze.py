@@ -6,14 +6,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, Stage
 from selfsup.errors import SelfsupError
 
 
 class FixedBatchNorm(nn.Module):
     """BatchNorm that always uses its stored statistics.
 
-    It is no subclass of BatchNorm, so `train()` and conversions to SyncBN pass it by.
+    It is no subclass of BatchNorm, so `train()` and conversions to SyncBN skip it.
     """
 
     running_mean: Tensor
@@ -52,7 +52,7 @@ def freeze(
         raise SelfsupError(f"A backbone's norm is 'bn' or 'frozen', not {norm!r}.")
     if not isinstance(frozen_stages, int) or frozen_stages < -1:
         raise SelfsupError(f"frozen_stages is a count, or -1 for all, not {frozen_stages!r}.")
-    frozen: list[nn.Module | nn.Parameter] = []
+    frozen: Stage = []
     if frozen_stages == -1:
         frozen = [backbone]
     elif frozen_stages:

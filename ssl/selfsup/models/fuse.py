@@ -65,7 +65,7 @@ def _has_statistics(norm: Any) -> bool:
 
 
 def _fold(conv: Any, norm: Any) -> nn.Module:
-    """Move `norm` into `conv`, and return what is left of it: timm's activation, or nothing."""
+    """Move `norm` into `conv`, and return what remains of it: timm's activation, or nothing."""
     scale = (norm.running_var.float() + norm.eps).rsqrt()
     if norm.weight is not None:
         scale = scale * norm.weight

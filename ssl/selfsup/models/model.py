@@ -105,7 +105,7 @@ class Model(BaseModel):
     def after_loading_weights(self) -> None:
         """Called once pretrained weights are in `backbone`. Teachers copy them here."""
 
-    def meet_data(self, data: TrainingData) -> None:
+    def initialize_from_data(self, data: TrainingData) -> None:
         """Called on all processes before the model is wrapped, in a resumed run too.
 
         Work on the whole set belongs here, such as a head that starts in closed form.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfsup.backbones.base import Backbone
+from selfsup.backbones.base import Backbone, Stage
 from selfsup.errors import SelfsupError
 from selfsup.models.channels import fit_channels, replace_stem
 from selfsup.registry import BACKBONES
@@ -28,7 +28,7 @@ class PlainBackbone(Backbone):
 
     Attributes:
         own_size: The image size that was stated or that it is tied to. None: it takes any.
-        is_new: Whether it comes straight from the user, and so knows nothing of their images.
+        is_new: Whether it comes straight from the user, and not from a stored run.
     """
 
     is_new = True
@@ -95,8 +95,8 @@ class PlainBackbone(Backbone):
             )
         return [self._run(images)]
 
-    def taking(self, channels: int) -> PlainBackbone:
-        """Itself, changed to take images of `channels`. A network for grey sees RGB's mean."""
+    def with_channels(self, channels: int) -> PlainBackbone:
+        """Adapt to images of `channels`, in place. A grey-scale network gets the mean of RGB."""
         if channels == self.in_channels or (self._takes_grey and channels in (1, 3)):
             self.in_channels = channels
             return self
@@ -113,7 +113,7 @@ class PlainBackbone(Backbone):
             f"images have {channels}. data.channels chooses among them."
         )
 
-    def stages(self) -> list[list[nn.Module | nn.Parameter]]:
+    def stages(self) -> list[Stage]:
         return Backbone.stages(self.network)  # type: ignore[arg-type]
 
 
@@ -142,7 +142,7 @@ def as_backbone(
         with torch.random.fork_rng(devices=[]):  # lazy layers draw their weights
             backbone = PlainBackbone(copy.deepcopy(module).cpu(), image_size)
         if backbone.in_channels == 1:
-            backbone.taking(3)
+            backbone.with_channels(3)
         backbone.preprocessing = Preprocessing().with_pixels(PixelFormat(backbone.in_channels))
     known = backbone.preprocessing
     stated = {"image_size": backbone.own_size, "mean": mean, "std": std}
@@ -153,7 +153,7 @@ def as_backbone(
     template.is_new = False
 
     def build(in_channels: int | None = None) -> Backbone:
-        return copy.deepcopy(template).taking(in_channels or template.in_channels)
+        return copy.deepcopy(template).with_channels(in_channels or template.in_channels)
 
     vars(build)["preprocessing"] = template.preprocessing  # where training looks for the mean
     BACKBONES.register_module(backbone.spec["type"], force=True, module=build)
@@ -174,7 +174,7 @@ def named(module: nn.Module, image_size: int | None) -> tuple[str, int | None]:
 
 
 def _name_of(network: nn.Module) -> str:
-    """Equal for the same layers in any process, whatever their weights."""
+    """A name that depends on the layers and their shapes, but not on the weights."""
     layers = [
         (name, type(layer).__name__, getattr(layer, "stride", None))
         for name, layer in network.named_modules()

@@ -24,11 +24,11 @@ from selfsup.ops.device import reusing_memory
 from selfsup.ops.distributed import rank, world_size
 from selfsup.storage.preprocessing import Preprocessing
 
-Encoder = Callable[[Tensor], Tensor]
+Encoder = Callable[[Tensor], Tensor]  # from normalised images to (N, D) features
 
 
 class TrainingData:
-    """What `Model.meet_data` is given. An encoder maps normalised images to (N, D) features.
+    """What `Model.initialize_from_data` is given.
 
     Attributes:
         from_weights: Whether this is the start of a run, from pretrained weights.
@@ -77,7 +77,7 @@ class TrainingData:
         return np.sort(np.random.default_rng(0).permutation(len(self))[:count])
 
     def pixels(self, indices: Sequence[int] | np.ndarray) -> Tensor:
-        """The centre crops of those of these images that can be read."""
+        """The centre crops of these images, leaving out unreadable ones."""
         return self._images.batch(list(indices))["inputs"]
 
     def encode(self, encoder: Encoder, pixels: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def inference_batch(image_size: int, device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` is how CUDA, its libraries, MPS or the CPU's allocator say so."""
+    """cuDNN, cuBLAS, MPS and the CPU raise a plain RuntimeError, so only its text can tell."""
     words = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in words)
 

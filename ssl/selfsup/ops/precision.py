@@ -29,7 +29,7 @@ class Precision:
 
     @contextmanager
     def products(self) -> Iterator[None]:
-        """TF32 for the networks' passes alone: the evaluators' solvers need all their digits."""
+        """Set TF32 within this block only, since the evaluators' solvers need full precision."""
         parts: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
         try:
             before = [part.allow_tf32 for part in parts] if self.device_type == "cuda" else []
@@ -45,7 +45,7 @@ class Precision:
 
     @contextmanager
     def for_validation(self) -> Iterator[None]:
-        """Make this the precision of `forward_precision` meanwhile."""
+        """Within this block, `forward_precision` uses this precision."""
         token = _validation.set(self)
         try:
             yield

@@ -1,4 +1,4 @@
-"""Starting the process group, and everything that processes say besides gradients.
+"""Starting the process group, and all messages between processes other than gradients.
 
 Those messages travel over gloo on the CPU even when training uses NCCL, so they never wait for a
 GPU, take none of its memory, and need no shared disk.
@@ -40,8 +40,8 @@ class _Channels:
     world: Any
     timeout: float
     messages: Any
-    pulse: Any
-    pulsing: bool = False
+    heartbeat: Any
+    in_block: bool = False
 
 
 _channels: _Channels | None = None
@@ -63,8 +63,8 @@ def _open_channels(timeout: float | None = None) -> _Channels:
         limit = datetime.timedelta(seconds=seconds)
         patient: Any = dist.new_group(backend="gloo")
         dist.barrier(patient)  # start-up may take longer than `limit`
-        messages, pulse = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
-        known = _channels = _Channels(dist.group.WORLD, seconds, messages, pulse)
+        messages, heartbeat = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
+        known = _channels = _Channels(dist.group.WORLD, seconds, messages, heartbeat)
     return known
 
 
@@ -164,19 +164,19 @@ def process_group(device: torch.device, timeout: float) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-class _Pulse(threading.Thread):
-    """Trades this process's state with the others' until all are done or one has failed."""
+class _Heartbeat(threading.Thread):
+    """Exchanges this process's state with the others until all are done or one has failed."""
 
     def __init__(self, channels: _Channels, watch: bool) -> None:
-        super().__init__(name="pulse", daemon=True)
+        super().__init__(name="heartbeat", daemon=True)
         self.channels, self.watch = channels, watch
         self.done = threading.Event()
-        self.last_sign = time.monotonic()
+        self.last_progress = time.monotonic()
         self.own_failure: str | None = None
         self.failure: Exception | None = None
 
     def alive(self) -> None:
-        self.last_sign = time.monotonic()
+        self.last_progress = time.monotonic()
 
     def run(self) -> None:
         timeout = self.channels.timeout
@@ -185,9 +185,9 @@ class _Pulse(threading.Thread):
             while True:
                 done = self.done.wait(min(1.0, timeout / 4))
                 failure = self.own_failure
-                if self.watch and not done and time.monotonic() - self.last_sign > timeout:
+                if self.watch and not done and time.monotonic() - self.last_progress > timeout:
                     failure = f"Process {rank()} stalled for more than {timeout:g} s."
-                dist.all_gather_object(states, (done, failure), group=self.channels.pulse)
+                dist.all_gather_object(states, (done, failure), group=self.channels.heartbeat)
                 for _, failure in states:
                     if failure is not None:
                         raise SelfsupError(failure)
@@ -199,30 +199,30 @@ class _Pulse(threading.Thread):
 
 @contextlib.contextmanager
 def together(watch: bool = False) -> Iterator[Callable[[], None]]:
-    """A block that all processes leave at once, and fail in at once.
+    """A block that all processes leave together. If one fails in it, all raise.
 
-    It may take any time, since a heartbeat tells the waiting ones that the busy ones live. With
-    `watch`, a process must also call the yielded function within the timeout, again and again.
+    It may take any time, since a heartbeat shows that busy processes are alive. With `watch`, a
+    process must also call the yielded function at least once in each timeout period.
     """
-    if world_size() == 1 or (channels := _open_channels()).pulsing:
+    if world_size() == 1 or (channels := _open_channels()).in_block:
         yield lambda: None
         return
-    pulse = _Pulse(channels, watch)
-    channels.pulsing = True
-    pulse.start()
+    heartbeat = _Heartbeat(channels, watch)
+    channels.in_block = True
+    heartbeat.start()
     try:
-        yield pulse.alive
+        yield heartbeat.alive
     except BaseException as error:
         expected = isinstance(error, SelfsupError)
-        pulse.own_failure = str(error) if expected else f"Process {rank()} failed: {error!r}"
+        heartbeat.own_failure = str(error) if expected else f"Process {rank()} failed: {error!r}"
         raise
     finally:
-        pulse.done.set()
+        heartbeat.done.set()
         with waiting("the other processes", after=60):
-            pulse.join()
-        channels.pulsing = False
-    if pulse.failure is not None:
-        raise pulse.failure
+            heartbeat.join()
+        channels.in_block = False
+    if heartbeat.failure is not None:
+        raise heartbeat.failure
 
 
 def from_first(function: Callable[[], T]) -> T:

@@ -1,6 +1,6 @@
 """Keeping BatchNorm from telling a query which key is its own (MoCo, section 3.3).
 
-Queries are encoded in groups of neighbouring samples. Keys are first dealt out like cards, across
+Queries are encoded in groups of neighbouring samples. Keys are first shuffled round-robin across
 processes, so that the two views of an image never get their statistics from the same images.
 A CPU runs the whole network group by group. A GPU would spend that time launching kernels, so there
 the network runs once, and each BatchNorm treats the groups as further channels.
@@ -9,6 +9,7 @@ the network runs once, and each BatchNorm treats the groups as further channels.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,10 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from selfsup.ops.distributed import gather, own_rows, world_size
-from selfsup.ops.sync_norm import is_synchronized
+from selfsup.ops.sync_norm import ReplacingBatchNorm, is_synchronized
 
 Encode = Callable[[Any, Tensor], Sequence[Tensor]]
 
@@ -54,26 +54,14 @@ def _grouped_batch_norm(
     return torch.cat(output.chunk(parts, 1))
 
 
-class _Grouped(TorchFunctionMode):
-    def __init__(self, parts: int) -> None:
-        super().__init__()
-        self.parts = parts
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.batch_norm:
-            return _grouped_batch_norm(self.parts, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-
 @contextlib.contextmanager
 def grouping(parts: int) -> Iterator[None]:
-    """Meanwhile, BatchNorm takes its statistics from each of `parts` equal runs of samples."""
+    """Within this block, BatchNorm normalises each of `parts` equal chunks of a batch alone."""
     global _parts
     before, _parts = _parts, parts
+    grouped = ReplacingBatchNorm(functools.partial(_grouped_batch_norm, parts))
     try:
-        with _Grouped(parts) if parts > 1 else contextlib.nullcontext():
+        with grouped if parts > 1 else contextlib.nullcontext():
             yield
     finally:
         _parts = before
@@ -125,7 +113,7 @@ def encode_shuffled(
     parts = _local_groups(count, groups)
     hands = parts * world_size()
     if hands == 1:
-        # Two or three images cannot be split, but running statistics say nothing about them.
+        # Two or three images cannot be split, so use running statistics, which leak nothing.
         try:
             for norm in norms:
                 norm.eval()

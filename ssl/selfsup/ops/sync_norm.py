@@ -84,11 +84,17 @@ def _batch_norm(
     return _Normalize.apply(input, weight, bias, mean, variance, count, eps)
 
 
-class _Redirect(TorchFunctionMode):
+class ReplacingBatchNorm(TorchFunctionMode):
+    """Within this block, calls of `F.batch_norm` go to `replacement`."""
+
+    def __init__(self, replacement: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.replacement = replacement
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        return (self.replacement if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
 
 class SyncBatchNorm(nn.Module):
@@ -97,7 +103,7 @@ class SyncBatchNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or world_size() == 1:
             return super().forward(x)
-        with _Redirect():
+        with ReplacingBatchNorm(_batch_norm):
             return super().forward(x)
 
 
@@ -109,8 +115,8 @@ def _synchronized(kind: type) -> type:
 def convert_sync_batchnorm(model: M, device: torch.device | None = None) -> M:
     """Synchronise every BatchNorm of `model`, in place, for a run on `device`.
 
-    State-dict keys stay as they are. A module whose `local_statistics` attribute is true is passed
-    over, with all that it holds.
+    State-dict keys stay as they are. A module whose `local_statistics` attribute is true is
+    skipped, with its submodules.
     """
     if getattr(model, "local_statistics", False) or world_size() == 1:
         return model

@@ -50,7 +50,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
             return lambda text, _: text.encode("latin1")
         if module.partition(".")[0] == "numpy" or name == "bytearray":
-            return type("Call", (_Call,), {})  # a class of its own, which the file may spoil
+            return type("Call", (_Call,), {})  # a new class each time, since the file can modify it
         if (module, name) == ("collections", "OrderedDict"):
             return dict
         raise RunsCode(f"it asks to run {module}.{name}")
@@ -97,5 +97,7 @@ def read_array_pickle(path: Path) -> dict[str, torch.Tensor]:
         return {k: torch.from_numpy(v.copy()) for k, v in arrays if isinstance(v, np.ndarray)}
     except RunsCode as error:
         raise SelfsupError(f"Loading {path} could run code: {error}.") from None
+    except PermissionError:
+        raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise DamagedFile(f"{path} is damaged or is not a weights file.") from error

@@ -10,6 +10,7 @@ from typing import Any
 
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import write_json
+from selfsup.storage.records import check_version
 
 FORMAT_VERSION = 1
 FILE_NAME = "auto.json"
@@ -82,8 +83,7 @@ class Search:
         path = folder / FILE_NAME
         try:
             values = json.loads(path.read_bytes())
-            if values.pop("format_version") > FORMAT_VERSION:
-                raise SelfsupError(f"{path} was written by a newer release. Upgrade selfsup.")
+            check_version(values.pop("format_version"), FORMAT_VERSION, path)
             candidates = [Candidate(**each) for each in values.pop("candidates")]
             return cls(folder, candidates=candidates, **values)
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import pickle
-import struct
 import warnings
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +14,8 @@ import torch
 
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
-from selfsup.storage.weights_stand_ins import load_with_stand_ins
+from selfsup.storage.records import check_version
+from selfsup.storage.weights_stand_ins import refused_names, standing_in
 
 FORMAT = "selfsup.checkpoint"
 FORMAT_VERSION = 1
@@ -80,28 +78,22 @@ def load_tensors(path: str | Path, *, stand_ins: bool = False) -> Any:
     path = Path(path)
     if not path.is_file():
         raise SelfsupError(f"No such file: {path}")
+    names: list[str] = []
     try:
         if zipfile.is_zipfile(path):
             _verify(path)
-        # DINO and MAE checkpoints keep their command line in a Namespace, which is inert.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+        names = refused_names(path)
+        with standing_in(names if stand_ins else []), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if stand_ins:
-                return load_with_stand_ins(path)
             return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise DamagedFile(f"{path} is damaged or is not a weights file.") from error
-        raise SelfsupError(
-            f"{path} holds Python objects besides tensors, and loading them could run code. "
-            "If you trust it, save its state dict alone with torch.save and pass that file."
-        ) from error
     except PermissionError as error:
         raise SelfsupError(f"Cannot read {path}: {error.strerror}.") from error
-    except (
-        zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, LookupError, ValueError,
-        TypeError, AttributeError, AssertionError, struct.error,
-    ) as error:  # fmt: skip
+    except Exception as error:  # torch has no one error for a damaged file
+        if names and isinstance(error, pickle.UnpicklingError):
+            raise SelfsupError(
+                f"{path} holds Python objects besides tensors, and loading them could run code. "
+                "If you trust it, save its state dict alone with torch.save and pass that file."
+            ) from error
         raise DamagedFile(f"{path} is damaged or is not a weights file.") from error
 
 
@@ -113,11 +105,7 @@ def is_checkpoint(content: Any, path: str | Path) -> bool:
     """Whether loaded `content` is a selfsup checkpoint. One from a newer release is an error."""
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         return False
-    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
-        raise SelfsupError(
-            f"{path} has checkpoint format {content.get('format_version')}, but this release "
-            f"reads up to {FORMAT_VERSION}. Upgrade selfsup."
-        )
+    check_version(content.get("format_version"), FORMAT_VERSION, path)
     return True
 
 

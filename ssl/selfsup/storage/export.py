@@ -12,19 +12,11 @@ from selfsup.errors import SelfsupError, missing_extra
 from selfsup.storage.atomic import atomic_path, write_json
 from selfsup.storage.checkpoint import plain, save_tensors
 from selfsup.storage.preprocessing import Preprocessing
-from selfsup.storage.weights import read_json
+from selfsup.storage.records import check_version, read_json
 
 NATIVE_FORMAT = "selfsup.backbone"
 NATIVE_VERSION = 1
 SIDECAR_VERSION = 1
-
-
-def _check_version(version: Any, newest: int, path: str | Path) -> None:
-    if version not in range(1, newest + 1):
-        raise SelfsupError(
-            f"{path} has format version {version}, but this release reads up to {newest}. "
-            "Upgrade selfsup."
-        )
 
 
 def save_state(state: Mapping[str, Tensor], out: Path) -> None:
@@ -54,7 +46,7 @@ def is_native(content: Any, path: str | Path) -> bool:
     """Whether loaded `content` is a native export. One from a newer release is an error."""
     if not isinstance(content, dict) or content.get("format") != NATIVE_FORMAT:
         return False
-    _check_version(content.get("format_version"), NATIVE_VERSION, path)
+    check_version(content.get("format_version"), NATIVE_VERSION, path)
     return True
 
 
@@ -74,5 +66,5 @@ def read_sidecar(out: str | Path) -> dict[str, Any]:
     if not path.is_file():
         raise SelfsupError(f"{path} is missing. Keep it beside {Path(out).name}, or export again.")
     description = read_json(path)
-    _check_version(description.get("format_version", 1), SIDECAR_VERSION, path)
+    check_version(description.get("format_version", 1), SIDECAR_VERSION, path)
     return description

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.errors import SelfsupError
+from selfsup.storage.records import check_version
 
 FORMAT_VERSION = 1
 
@@ -25,8 +26,7 @@ def read_features(file: Any) -> tuple[np.ndarray, list[str]]:
             version = int(content.get("format_version", 1))
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise SelfsupError(f"Cannot read {file} as a file of `selfsup embed`: {error}") from None
-    if version > FORMAT_VERSION:
-        raise SelfsupError(f"{file} has format {version}, which is newer. Upgrade selfsup.")
+    check_version(version, FORMAT_VERSION, file)
     if features.ndim != 2 or paths.shape != features.shape[:1] or not features.size:
         raise SelfsupError(f"{file} must hold a row of `features` for each of its `paths`.")
     return features, paths.astype(str).tolist()

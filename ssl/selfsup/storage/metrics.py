@@ -19,11 +19,11 @@ FILE_NAME = "metrics.jsonl"
 def _whole_lines(folder: str | Path) -> list[str]:
     path = Path(folder, FILE_NAME)
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    return text.split("\n")[:-1]  # what follows the last newline was torn by a kill
+    return text.split("\n")[:-1]  # what follows the last newline was cut off by a crash
 
 
 def read_metrics(folder: str | Path) -> list[dict[str, Any]]:
-    """The sound lines of a run's metrics file. Scores that were not finite are None."""
+    """The valid lines of a run's metrics file. Scores that were not finite are None."""
     rows = []
     for number, line in enumerate(_whole_lines(folder), 1):
         row = None

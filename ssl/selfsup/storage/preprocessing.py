@@ -23,7 +23,7 @@ class Preprocessing:
 
     Backbones and classifiers see the centre `image_size` square of the image after its shorter
     side is resized to `image_size / crop_ratio`. For detectors `image_size` is the longer side.
-    It is `settled` once selfsup has stored it: its pixels then mean the same for any images.
+    `settled` means that selfsup stored it, so `pixels` is fixed and no longer follows the data.
     """
 
     image_size: int = 224
@@ -94,7 +94,7 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Preprocessing:
-        """Read the fields that `values` has, and pass over its other keys."""
+        """Read the fields that `values` has, and ignore its other keys."""
         given = {f.name: values[f.name] for f in fields(cls) if values.get(f.name) is not None}
         if isinstance(given.get("pixels"), Mapping):
             given["pixels"] = PixelFormat.from_dict(given["pixels"])

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import fcntl
 import itertools
-import json
 import logging
 import math
 import os
@@ -29,6 +28,7 @@ from selfsup.storage.checkpoint import (
     plain,
     save_checkpoint,
 )
+from selfsup.storage.records import check_version, read_json_or_empty
 
 FORMAT_VERSION = 1
 POINTER = "last_checkpoint"
@@ -42,7 +42,7 @@ def _numbered(folder: Path) -> list[tuple[str, int, Path]]:
 
 
 def _pointed_at(folder: Path) -> Path | None:
-    """Only the name counts, so that a folder can be moved."""
+    """The file that the pointer names. Its path is ignored, so that a folder can be moved."""
     with contextlib.suppress(OSError, ValueError):
         if name := Path(os.fsdecode((folder / POINTER).read_bytes()).strip()).name:
             return folder / name
@@ -82,14 +82,8 @@ def load_last(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    try:
-        summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(summary, dict):
-        return {}
-    if summary.get("format_version", 1) > FORMAT_VERSION:
-        raise SelfsupError(f"{folder} was written by a newer release. Upgrade selfsup.")
+    summary = read_json_or_empty(folder / SUMMARY)
+    check_version(summary.get("format_version", 1), FORMAT_VERSION, folder)
     return summary
 
 
@@ -176,7 +170,7 @@ class RunFolder:
                 )
 
     def continue_from(self, source: Path) -> None:
-        """Take over what belongs with the checkpoint `source`, and keep what came after it."""
+        """Copy the files that go with `source` from its folder, or set later ones aside here."""
         if source.parent != self.path:
             for name in ("initial.pth", *(path.name for path in source.parent.glob("best*.pth"))):
                 if (source.parent / name).is_file():
@@ -197,11 +191,11 @@ class RunFolder:
             logger.warning(f"What the run wrote after {source.name} is kept in {aside}.")
 
     def warn_of_later_best(self, epoch: int) -> None:
-        """Going back to an earlier checkpoint cannot bring back the best weights of that time."""
+        """Warn if best.pth is later than the checkpoint that the run resumes from."""
         with contextlib.suppress(SelfsupError):
             if (own := load_checkpoint(self.path / "best.pth")["meta"]["epoch"]) > epoch:
                 logger.warning(
-                    f"best.pth is from epoch {own}, which this run has gone back from. It stays "
+                    f"best.pth is from epoch {own}, after the resumed checkpoint. It stays "
                     f"until a validation beats the best score up to epoch {epoch}."
                 )
 
@@ -216,7 +210,7 @@ class RunFolder:
         write_json(self.path / "config.json", values)
 
     def require(self) -> None:
-        """Refuse to go on in a folder that has gone, rather than start a part of it anew."""
+        """Stop if the folder has gone. Writing on would recreate only a part of it."""
         if not self.path.is_dir():
             raise SelfsupError(
                 f"The run folder {self.path} was deleted or moved while the run was writing to "

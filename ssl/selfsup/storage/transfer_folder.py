@@ -11,34 +11,26 @@ from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import write_json
 from selfsup.storage.checkpoint import plain
 from selfsup.storage.flat import flatten
+from selfsup.storage.records import check_version, read_json_or_empty
 
 # Version 1 has no `least_iters`, and no `effects` beside the scores.
 FORMAT_VERSION = 2
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
 def claim(folder: Path, settings: Mapping[str, Any], least_iters: int) -> int:
     """Refuse to mix schedules or labels in one table. Returns the `least_iters` that it keeps."""
-    now, earlier = json.loads(json.dumps(plain(settings))), _read(folder / "settings.json")
+    now = json.loads(json.dumps(plain(settings)))
+    earlier = read_json_or_empty(folder / "settings.json")
     version = earlier.get("format_version", 1)
-    if version > FORMAT_VERSION:
-        raise SelfsupError(f"{folder} was written by a newer release. Upgrade selfsup.")
+    check_version(version, FORMAT_VERSION, folder)
     if not earlier or not any(folder.glob("*/*/seed_*/last_checkpoint")):
         head = {"format_version": FORMAT_VERSION, "least_iters": least_iters}
         write_json(folder / "settings.json", {**head, **now})
         return least_iters
     if version == 1:  # recipes have gained keys since
         known, recipe = flatten(earlier.get("recipe", {})), flatten(now["recipe"])
-        earlier["recipe"], now["recipe"] = (
-            known,
-            {key: recipe.get(key, known[key]) for key in known},
-        )
+        earlier["recipe"] = known
+        now["recipe"] = {key: recipe.get(key, known[key]) for key in known}
     if changed := [key for key, value in now.items() if earlier.get(key) != value]:
         raise SelfsupError(
             f"{folder} holds a comparison with a different {' and '.join(changed)}. "
@@ -49,7 +41,7 @@ def claim(folder: Path, settings: Mapping[str, Any], least_iters: int) -> int:
 
 def read_scores(path: Path, truth: str) -> tuple[dict[str, float], dict[str, Any]] | None:
     """A run's scores and each image's effects on them, if scored on the labels `truth`."""
-    scores = _read(path)
+    scores = read_json_or_empty(path)
     if scores.pop("truth", None) != truth or "effects" not in scores:
         return None
     effects = scores.pop("effects")

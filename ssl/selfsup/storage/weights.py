@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import zipfile
 from collections.abc import Mapping
@@ -39,29 +38,27 @@ class Weights:
 
 
 def read_weights_file(path: Path) -> Any:
-    """The content of a torch, safetensors or detectron2 file, whatever its extension."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(16)
-    except OSError as error:
-        raise SelfsupError(f"Cannot read {path}: {error.strerror}.") from error
+    """The content of a .safetensors file, of detectron2's .pkl, or else of a torch file."""
     if is_onnx(path):
         raise SelfsupError(f"{path} is an ONNX model. Pass the weights it was exported from.")
-    if start.startswith(b"version https://"):
-        raise SelfsupError(f"{path} is a Git LFS pointer. Run `git lfs pull` to get the weights.")
-    if start[5:9] == b"\0\0\0{":  # the length of the header in 8 bytes, then JSON
-        return _read_safetensors(path)
-    if path.suffix == ".pkl" and not start.startswith((b"PK", b"\x80\x02\x8a\x0a")):
-        return read_array_pickle(path)
     try:
+        if path.suffix == ".safetensors":
+            return _read_safetensors(path)
+        if path.suffix == ".pkl" and not zipfile.is_zipfile(path):  # torch.save writes a zip
+            return read_array_pickle(path)
         return load_tensors(path, stand_ins=True)
-    except DamagedFile:
+    except OSError as error:
+        raise SelfsupError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except DamagedFile as error:
         if kind := _other_format(path):
             raise SelfsupError(
                 f"{path} is {kind}, which selfsup does not read. Load it in its own library, and "
                 "pass a PyTorch state dict that torch.save wrote."
             ) from None
-        raise
+        raise DamagedFile(
+            f"{error} Its extension must say what it is: .safetensors, .pkl for detectron2's, or "
+            ".pth for torch's. If it is a Git LFS pointer, run `git lfs pull`."
+        ) from error
 
 
 def _other_format(path: Path) -> str | None:
@@ -83,18 +80,6 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         raise DamagedFile(f"{path} is damaged or is not a weights file.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SelfsupError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise SelfsupError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise SelfsupError(f"{path} must hold a JSON object.")
-    return content
-
-
 def read_preprocessing(values: Mapping[str, Any] | None, source: Path) -> Preprocessing | None:
     """The preprocessing that a file states, checked."""
     if not values:
@@ -112,8 +97,8 @@ def read_preprocessing(values: Mapping[str, Any] | None, source: Path) -> Prepro
         valid = False
     if not valid:
         raise SelfsupError(
-            f"The preprocessing stated for {source} is invalid. It needs RGB or stated "
-            "pixels, a positive "
-            "image_size and crop_ratio, and a mean and std on the 0 to 1 scale for each channel."
+            f"The preprocessing stated for {source} is invalid. It needs RGB or stated pixels, a "
+            "positive image_size and crop_ratio, and a mean and std on the 0 to 1 scale for each "
+            "channel."
         )
     return read

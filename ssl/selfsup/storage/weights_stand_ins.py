@@ -7,15 +7,15 @@ nothing that the file names is imported or called.
 
 from __future__ import annotations
 
-import pickle
-import re
+import zipfile
 from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
-
-_MAX_NAMES = 100
+from torch import _weights_only_unpickler as unpickler
 
 
 class _Object:
@@ -24,8 +24,8 @@ class _Object:
     def __new__(cls, *arguments: Any) -> Any:
         if arguments:
             return super().__new__(cls)
-        # Dict subclasses are made without arguments, and torch fills only dicts that it knows.
-        # It also gives this kind the attributes of whatever object it stands for.
+        # An object made without arguments may be a dict subclass. An OrderedDict suits both
+        # cases, because torch lets the file set its items and its attributes.
         made: Any = OrderedDict()
         made._stands_for = cls.name
         return made
@@ -58,20 +58,15 @@ def class_of(value: Any) -> str:
     return getattr(value, "_stands_for", "")
 
 
-def load_with_stand_ins(path: Path) -> Any:
-    """`torch.load(weights_only=True)`, with a stand-in for each global that it refuses."""
-    names: list[str] = []
-    while True:
-        try:
-            with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
-                return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            refused = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
-            if not refused or len(names) > _MAX_NAMES:
-                raise
-            names.append(refused[1] if "." in refused[1] else f"builtins.{refused[1]}")
-            if len(names) == 1:  # saves reading a large file once for each name
-                try:
-                    names += torch.serialization.get_unsafe_globals_in_checkpoint(path)
-                except ValueError:
-                    pass  # the format before torch 1.6, whose tensors come last anyway
+def refused_names(path: Path) -> list[str]:
+    """The classes and functions that a torch file names and `weights_only=True` refuses."""
+    if zipfile.is_zipfile(path):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with path.open("rb") as file:  # before torch 1.6: three pickles of header, then the content
+        names = set().union(*(unpickler.get_globals_in_pkl(file) for _ in range(4)))
+    return list(names - unpickler._get_allowed_globals().keys())
+
+
+def standing_in(names: Iterable[str]) -> AbstractContextManager[None]:
+    """Within this block, torch's restricted unpickler builds a stand-in for each of `names`."""
+    return torch.serialization.safe_globals([(_stand_in(name), name) for name in names])

@@ -141,11 +141,11 @@ def find_backbone(state: State, source: str) -> FoundBackbone:
                 f"{source} holds different backbones under '{best.prefix}' and '{other.prefix}'. "
                 "Save the one you want alone with torch.save and pass that file."
             )
-    _tidy(best.state)
+    _convert_tensors(best.state)
     return best
 
 
-def _tidy(state: State) -> None:
+def _convert_tensors(state: State) -> None:
     layouts.join(state, ("attn.query", "attn.key", "attn.value"), "attn.qkv")
     layouts.join(state, ("mlp.gate", "mlp.fc1"), "mlp.fc1")
     for key in state:

@@ -47,9 +47,7 @@ def load_backbone(weights: str | Path) -> Backbone:
         try:
             backbone = build_backbone(architecture(found.spec))
         except (SelfsupError, TypeError, ValueError) as error:
-            unknown = "Unknown backbone" in str(error)
-            hint = " For a type of your own, add --import FILE." if unknown else ""
-            raise SelfsupError(f"Cannot build the backbone of {source}: {error}{hint}") from error
+            raise SelfsupError(f"Cannot build the backbone of {source}: {error}") from error
     if found.state is not None:
         load_strictly(backbone, found.state, source)
     if found.preprocessing is not None:
@@ -123,7 +121,7 @@ def _resolve(source: str) -> Weights:
     if path.name in WEIGHT_FILES and not sidecar_path(path).exists():
         folder = path.absolute().parent
         sidecar = read_sidecar(folder) if sidecar_path(folder).is_file() else {}
-        if sidecar.get("export_format") == "transformers":  # says more than the config can
+        if sidecar.get("export_format") == "transformers":  # more exact than config.json
             state = find_backbone(read_state(path), source).state
             return _described({**sidecar, "preprocessing": sidecar}, state, path)
         if path.with_name("config.json").is_file():
@@ -181,7 +179,7 @@ def _from_file(path: Path) -> Weights:
 
 
 def _check_spelling(sidecar: Mapping[str, Any], path: Path) -> None:
-    """Another tool's file may lie under a sidecar's name, so only near misses are refused."""
+    """Refuse misspelt keys only: a file with the sidecar's name may belong to another tool."""
     keys = {"backbone", "image_size", "crop_ratio", "mean", "std", "channel_order", "pixels"}
     for key in sidecar.keys() - keys:
         if close := difflib.get_close_matches(key, keys - sidecar.keys(), 1, 0.75):

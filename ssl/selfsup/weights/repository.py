@@ -12,7 +12,8 @@ from selfsup.backbones import convnext, resnet
 from selfsup.console import logger
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
-from selfsup.storage.weights import Weights, read_json, read_weights_file
+from selfsup.storage.records import read_json
+from selfsup.storage.weights import Weights, read_weights_file
 from selfsup.weights.foreign import find_backbone, flatten, infer_spec
 from selfsup.weights.layouts import State
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from selfsup.errors import SelfsupError
 from selfsup.models.build import architecture
 from selfsup.storage import auto
 from selfsup.storage.flat import flatten
+from selfsup.storage.records import read_json_or_empty
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.weights.load import load_backbone
 
@@ -94,10 +94,8 @@ def _run_of(weights: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]] | No
     if not path.is_dir() and not re.fullmatch(r"(best(_.+)?|(epoch|iter)_\d+)\.pth", path.name):
         return None
     folder = path if path.is_dir() else path.parent
-    try:
-        return folder, dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        return None
+    config = read_json_or_empty(folder / "config.json")
+    return (folder, config) if config else None
 
 
 def _origin(weights: str) -> tuple[str, str] | None:

@@ -64,7 +64,7 @@ def from_yolo(model: Any, path: Path, preprocessing: Preprocessing | None) -> We
 
 
 def _compare_layers(saved: Mapping[str, Any], built: Any, depth: int) -> None:
-    """A layer without tensors, such as an activation, would differ without a key to show it."""
+    """Compare the layers' types, since a state dict does not show a changed activation."""
     for prefix, layer in _walk(built.model[:depth], "model."):
         had = class_of(saved.get(prefix)).rpartition(".")[2] or "nothing"
         if not layer._modules and had != type(layer).__name__:

@@ -45,8 +45,8 @@ class CheckpointHook(Hook):
         self.minutes, self.keep = minutes, int(max_keep_ckpts or -1)
 
     def before_run(self, runner: Runner) -> None:
-        self._mark(runner)
-        # Resumed from another folder, a run may have no step left to earn it a checkpoint here.
+        self._note_saved(runner)
+        # A run resumed from another folder needs a checkpoint here, even if it has no steps left.
         self._missing = runner.iter > 0 and ranks.from_first(
             lambda: not (runner.folder.path / POINTER).exists()
         )
@@ -58,31 +58,31 @@ class CheckpointHook(Hook):
             periods = [self.iters or 0]
             if not self.by_epoch or since >= loop.checkpoint_gap:
                 periods.append((self.interval or 0) * unit)
-            self._owed |= bool(loop.agreed["save"])
-            self._owed |= any(period > 0 and runner.iter % period == 0 for period in periods)
-        if self._owed and runner.optim_wrapper.should_update():
+            self._due |= bool(loop.agreed["save"])
+            self._due |= any(period > 0 and runner.iter % period == 0 for period in periods)
+        if self._due and runner.optim_wrapper.should_update():
             self._save(runner)
         elif self.minutes and time.monotonic() - self._saved_at > 60 * self.minutes:
-            loop.wishes["save"] = 1
+            loop.requests["save"] = 1
 
     def _save(self, runner: Runner) -> None:
         stale = runner.iter != self._saved_step or _validated(runner) != self._saved_validations
         if stale or self._missing:
             runner.save_resumable(self.keep)
         self._missing = False
-        self._mark(runner)
+        self._note_saved(runner)
 
     before_pause = after_train = _save
 
     def before_finish(self, runner: Runner) -> None:
-        """So that a last validation which fails or is killed costs no training."""
+        """Save before the last validation, so that no training is lost if it fails."""
         if any(step != runner.iter for step in _validated(runner)):
             self._save(runner)
 
-    def _mark(self, runner: Runner) -> None:
+    def _note_saved(self, runner: Runner) -> None:
         self._saved_step, self._saved_at = runner.iter, time.monotonic()
         self._saved_validations = _validated(runner)
-        self._owed = False
+        self._due = False
 
 
 def _validated(runner: Runner) -> list[int | None]:

@@ -10,6 +10,7 @@ import torch
 from mmengine.hooks import Hook
 from torch import Tensor
 
+from selfsup.engine.runner import Runner
 from selfsup.errors import SelfsupError, suggest
 from selfsup.ops.momentum import update_average
 from selfsup.registry import HOOKS
@@ -70,7 +71,7 @@ class EMAHook(Hook):
             return self.decay * -math.expm1(-(1 + step) / self.tau)
         return self.decay
 
-    def _weights(self, runner: Any) -> dict[str, Tensor]:
+    def _weights(self, runner: Runner) -> dict[str, Tensor]:
         """The model's own tensors that are averaged."""
         state = runner.module.state_dict()
         for part in self.exclude:
@@ -90,13 +91,13 @@ class EMAHook(Hook):
             self._average = {name: value.clone() for name, value in weights.items()}
         return self._average
 
-    def _result(self, runner: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The weights that stand for the run."""
+    def _result(self, runner: Runner, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The weights to validate and save: the average, mixed with the starting weights."""
         averages = self._averages(weights) if self.decay else self._trained or weights
         share, starts = _start_share(runner), self._start or {}
         return averages | {name: averages[name].lerp(starts[name], share) for name in starts}
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         weights = self._weights(runner)
         if self.decay:
             self._averages(weights)
@@ -106,7 +107,7 @@ class EMAHook(Hook):
             names = [f"{module.result_key}.{name}" for name in learning]
             self._start = {name: weights[name].clone() for name in names if name in weights}
 
-    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+    def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         if not self.decay or not runner.optim_wrapper.should_update():
             return
         weights = self._weights(runner)
@@ -117,17 +118,17 @@ class EMAHook(Hook):
         update_average(list(averages.values()), list(weights.values()), self.decay_at(self.steps))
         self.steps += 1
 
-    def before_val(self, runner: Any) -> None:
+    def before_val(self, runner: Runner) -> None:
         weights = self._weights(runner)
         self._trained = {name: value.clone() for name, value in weights.items()}
         _copy(weights, self._result(runner, weights))
 
-    def after_val(self, runner: Any) -> None:
+    def after_val(self, runner: Runner) -> None:
         if self._trained is not None:
             _copy(self._weights(runner), self._trained)
             self._trained = None
 
-    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         weights = self._weights(runner)
         checkpoint["state_dict"] = {**checkpoint["state_dict"], **self._result(runner, weights)}
         trained = self._trained or weights
@@ -135,7 +136,7 @@ class EMAHook(Hook):
         if self._start:
             checkpoint["ema"] |= {"start": self._start, "average": self._average}
 
-    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         weights = self._weights(runner)
         saved = checkpoint.get("ema") or {}
         if self.decay:
@@ -149,8 +150,8 @@ class EMAHook(Hook):
             runner.module.load_state_dict(checkpoint["state_dict"])
 
 
-def _start_share(runner: Any) -> float:
-    return (getattr(runner, "config", {}).get("adapt") or {}).get("keep_start", 0.0)
+def _start_share(runner: Runner) -> float:
+    return (runner.config["adapt"] or {}).get("keep_start", 0.0)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from selfsup.evaluation.online import OnlineLinear
 from selfsup.methods.base import Method
 from selfsup.registry import HOOKS
 
-_MOST_CLASSES = 2000  # beyond this it is no longer cheap beside a step
+_MOST_CLASSES = 2000  # with more, the probe would slow training down
 # The ways in which methods run a backbone, and where the pooled features then are.
 _POOLED: dict[str, Callable[[Any, Any], Tensor]] = {
     "forward": lambda backbone, output: output,
@@ -66,7 +66,7 @@ class OnlineProbeHook(Hook):
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._probe:
-            # Only while the model runs, so that no copy of the backbone takes the taps with it.
+            # Patch the backbone only while the model runs, so that copies of it stay unpatched.
             self._handles = (
                 runner.module.register_forward_pre_hook(lambda model, _: self._tap(model.backbone)),
                 runner.module.register_forward_hook(
@@ -82,7 +82,7 @@ class OnlineProbeHook(Hook):
         for handle in self._handles:
             handle.remove()
         indices, features, self._features = next(self._batches), self._features, None
-        # An unreadable image has a stand-in, of another class perhaps.
+        # An unreadable image is replaced by another, whose label may differ.
         if features is not None and features.ndim == 2 and not runner.train_loop.skipped:
             targets = self._targets[:, indices[: len(features)]].long()
             labels, halves = targets.to(features.device, non_blocking=True)
@@ -106,7 +106,7 @@ class OnlineProbeHook(Hook):
 
 
 def _first_batches(runner: Runner) -> Iterator[list[int]]:
-    """The images of each coming step. It starts at the first, when the run's length is known."""
+    """The indices of each step's first batch. Lazy, since `max_iters` may not be known yet."""
     loader = runner.train_dataloader
     requests = loader.requests(runner.iter, runner.max_iters)
     for indices, _ in itertools.islice(requests, 0, None, loader.passes):

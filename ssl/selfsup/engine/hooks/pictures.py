@@ -52,7 +52,7 @@ class PicturesHook(Hook):
         self._due = self.images > 0
 
     def between_steps(self, runner: Runner) -> None:
-        """Only here is `runner.iter` the step that the scores are logged at."""
+        """Log here, where `runner.iter` is the step at which the scores are logged."""
         if self._due and (runner.data.source or runner.data.val_source):
             model = runner.inference_model()
             self._log(runner, lambda: self._pictures(runner, model))

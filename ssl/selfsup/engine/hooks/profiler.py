@@ -11,6 +11,7 @@ from mmengine.hooks import Hook
 from torch import profiler
 
 from selfsup.console import logger
+from selfsup.engine.runner import Runner
 from selfsup.errors import SelfsupError
 from selfsup.registry import HOOKS
 from selfsup.storage.atomic import atomic_path, write_text
@@ -38,30 +39,28 @@ class ProfilerHook(Hook):
         self._profile: profiler.profile | None = None
         self._first = self._last = start
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         if self.start >= runner.max_iters:
             logger.warning(
                 f"Nothing will be profiled: the run ends after {runner.max_iters} steps, "
                 f"before step {self.start}."
             )
 
-    def before_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+    def before_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         if self._profile is None and runner.rank == 0 and self.start <= runner.iter < self.stop:
-            activities = [profiler.ProfilerActivity.CPU]
-            activities += [profiler.ProfilerActivity.CUDA] * (runner.device.type == "cuda")
             self._first = runner.iter
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs a missing GPU as an error
-            self._profile = profiler.profile(activities=activities, **self.options)  # type: ignore[arg-type]
+            self._profile = profiler.profile(**self.options)  # type: ignore[arg-type]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about schedules of several cycles
                 self._profile.start()
 
-    def after_train_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+    def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         self._last = runner.iter
         if runner.iter + 1 >= min(self.stop, runner.max_iters):
             self._finish(runner)
 
-    def _finish(self, runner: Any) -> None:
+    def _finish(self, runner: Runner) -> None:
         if self._profile is None:
             return
         profile, self._profile = self._profile, None

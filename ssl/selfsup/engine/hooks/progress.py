@@ -40,19 +40,19 @@ class ProgressHook(Hook):
         self._shown_at = -math.inf
 
     def state_dict(self) -> dict[str, Any]:
-        self._settle()
+        self._average_pending()
         return {"window": self._window}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window = state["window"]
 
     def before_train(self, runner: Runner) -> None:
-        self._start = self._mark = self._reading(runner, runner.iter)
+        self._start = self._mark = self._counters(runner, runner.iter)
         self._began: float | None = None
         runner.train_loop.log_interval = self.interval
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        if self._began is None:  # not before_train: the first validation says nothing of the pace
+        if self._began is None:  # start timing here, to leave the first validation out of the ETA
             self._began = time.monotonic()
         runner.message_hub.update_info("iter", runner.iter)
         runner.message_hub.update_info("epoch", runner.epoch)
@@ -69,13 +69,13 @@ class ProgressHook(Hook):
         elif loop.agreed["report"]:
             self._report(runner, step, log=False, show=True)
         elif quiet_for > _LINE_EVERY[1] and runner.rank == 0:
-            loop.wishes["report"] = 1
+            loop.requests["report"] = 1
 
     def after_train(self, runner: Runner) -> None:
         if self._pending or self._window:  # stopped early
             self._report(runner, runner.iter, log=True, show=True)
 
-    def _settle(self) -> None:
+    def _average_pending(self) -> None:
         """Move the pending outputs into the window, averaged over the processes."""
         own: dict[str, list[Tensor]] = {}
         for outputs in self._pending:
@@ -88,14 +88,14 @@ class ProgressHook(Hook):
             self._window.setdefault(key, []).extend(sum(step) / len(step) for step in steps)
 
     @staticmethod
-    def _reading(runner: Runner, step: int) -> tuple[int, float, float]:
+    def _counters(runner: Runner, step: int) -> tuple[int, float, float]:
         return step, runner.seconds["data"], runner.seconds["data"] + runner.seconds["training"]
 
     def _report(self, runner: Runner, step: int, *, log: bool, show: bool) -> None:
         began = time.perf_counter()
-        self._settle()
+        self._average_pending()
         runner.seconds["training"] += time.perf_counter() - began  # the GPU catches up here
-        now = self._reading(runner, step)
+        now = self._counters(runner, step)
         steps, waited, spent = (a - b for a, b in zip(now, self._mark))
         spent = spent or math.inf  # a run can end right after it was resumed
         figures = {key: sum(values) / len(values) for key, values in self._window.items()}

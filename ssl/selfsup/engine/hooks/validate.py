@@ -113,6 +113,7 @@ class ValidateHook(Hook):
         self.scores: dict[str, float] = {}
         self.last_step: int | None = None
         self._postponed = False
+        self._introduced: set[str] = set()  # keys that the console has shown beside their words
         self._start: Start | None = None  # on the first process
         self._passes: list[Any] = []
 
@@ -120,7 +121,7 @@ class ValidateHook(Hook):
         peers = [hook for hook in runner.hooks if isinstance(hook, ValidateHook)]
         if [peer.name for peer in peers].count(self.name) > 1:
             raise SelfsupError("Several ValidateHooks need different values of `name`.")
-        self._leads = leader(peers) is self
+        self._is_leader = leader(peers) is self
         with private_randomness(device_of(runner.model)):
             self._passes = self._open(runner)
         if self.initial and runner.iter == 0:
@@ -211,7 +212,7 @@ class ValidateHook(Hook):
         return passes
 
     def _validate_unless_saving(self, runner: Any, step: int) -> None:
-        """When a run ends or is stopped, its checkpoint comes first."""
+        """Validate now, or postpone it until after the checkpoint if the run ends or stops here."""
         loop = runner.train_loop
         if isinstance(loop, TrainLoop) and (loop.stopping or step == loop.max_iters):
             self._postponed = True
@@ -224,37 +225,37 @@ class ValidateHook(Hook):
         self.last_step, self._postponed = step, False
         began = time.perf_counter()
         with private_randomness(device_of(_unwrap(runner))):
-            _announce(runner, "before_val")
-            _announce(runner, "before_val_epoch")
+            _fire(runner, "before_val")
+            _fire(runner, "before_val_epoch")
             ours = isinstance(runner.train_loop, TrainLoop)
             model = runner.inference_model() if ours else _unwrap(runner)
             with borrowed(model):
                 found = Measured()
                 for each in self._passes:
                     found |= each.run(model)
-            self.scores = ranks.from_first(lambda: self._qualified(found, step))
+            self.scores = ranks.from_first(lambda: self._with_intervals(found, step))
             improved = self.record.update(self.scores, epoch, step, task_of(model).monitors)
-            if self._cannot_choose(runner):
+            if self._monitor_misleads(runner):
                 improved = self.record.prefer_latest(self.scores, epoch, step)
             if step == 0 and (key := self.record.monitor) in found.outcomes:
                 self._start = Start.of(key, found.outcomes[key])
             named = {self.prefix + key: value for key, value in self.scores.items()}
             self._publish(runner, named, step, epoch, time.perf_counter() - began)
-            _announce(runner, "after_val_epoch", metrics=named)
-            _announce(runner, "after_val")
+            _fire(runner, "after_val_epoch", metrics=named)
+            _fire(runner, "after_val")
         if self.patience is not None and self.record.waited >= max(1, self.patience):
+            score = names.in_words(f"{self.prefix}{self.record.monitor}")
             runner.logger.info(
-                f"Stopping early: {self.prefix}{self.record.monitor} has not improved in "
-                f"{self.record.waited} validations."
+                f"Stopping early: {score} has not improved in {self.record.waited} validations."
             )
             runner.train_loop.stop_training = True
-        if improved and (self._leads if self.save_best is None else self.save_best):
-            self._save(runner, "best.pth" if self._leads else f"best_{self.name}.pth", step)
+        if improved and (self._is_leader if self.save_best is None else self.save_best):
+            self._save(runner, "best.pth" if self._is_leader else f"best_{self.name}.pth", step)
 
-    def _cannot_choose(self, runner: Any) -> bool:
+    def _monitor_misleads(self, runner: Any) -> bool:
         """Whether the default monitor is label-free, in a run from pretrained weights.
 
-        There only agreement with a teacher follows accuracy: see benchmarks/label_free.py.
+        In such runs only `teacher_agreement` tracks accuracy: see benchmarks/label_free.py.
         """
         weights = runner.config["weights"] if isinstance(runner.train_loop, TrainLoop) else None
         if weights is None or str(weights).startswith("random:") or self._blank_record.monitor:
@@ -262,7 +263,7 @@ class ValidateHook(Hook):
         key = str(self.record.monitor)
         return bool(self.scores) and names.is_label_free(key) and key != "teacher_agreement"
 
-    def _qualified(self, found: Measured, step: int) -> dict[str, float]:
+    def _with_intervals(self, found: Measured, step: int) -> dict[str, float]:
         """The scores with their intervals, and the monitored one's gain over the start."""
         try:
             scores = dict(with_intervals(found))
@@ -280,10 +281,13 @@ class ValidateHook(Hook):
             runner.seconds["validation"] += seconds
         else:  # a stock LoggerHook would never pass them on
             runner.visualizer.add_scalars(scalars, step=step)
-        shown = [f"{key} {names.shown(named, key)}" for key in names.main_keys(named)]
+        shown = []
+        for key in names.main_keys(named)[:_SHOWN]:
+            label = names.in_words(key) if key in self._introduced else names.with_key(key)
+            shown.append(f"{label} {names.shown(named, key)}")
+            self._introduced.add(key)
         runner.logger.info(
-            f"validation  epoch {epoch}  iter {step}  {'  '.join(shown[:_SHOWN])}  "
-            f"({seconds:.1f} s)"
+            f"validation  epoch {epoch}  iter {step}  {'  '.join(shown)}  ({seconds:.1f} s)"
         )
         if warning := collapse_warning(self.scores):
             logger.warning(warning)
@@ -302,7 +306,7 @@ if "ValidateHook" not in MMENGINE_HOOKS.module_dict:
 
 
 def leader(hooks: Sequence[Hook]) -> ValidateHook | None:
-    """The ValidateHook whose score stands for the run: the unnamed one, else the first."""
+    """The ValidateHook that gives the run's main score: the unnamed one, else the first."""
     found = [hook for hook in hooks if isinstance(hook, ValidateHook)]
     return min(found, key=lambda hook: hook.name is not None, default=None)
 
@@ -311,11 +315,11 @@ def _unwrap(runner: Any) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
-def _announce(runner: Any, event: str, **arguments: Any) -> None:
+def _fire(runner: Any, event: str, **arguments: Any) -> None:
     """Fire a validation event, so that EMA, early-stopping and save-best hooks work.
 
     A runner with a validation loop keeps those events for that loop's metrics. The stock logging
-    hooks are passed over because they read that loop.
+    hooks are skipped because they read that loop.
     """
     if runner._val_loop is None:
         for hook in runner.hooks:

@@ -17,7 +17,7 @@ class BestScore:
     """The record of one score.
 
     Attributes:
-        monitor: The score's key. None picks the most telling one of the first validation.
+        monitor: The score's key. None picks the most informative one of the first validation.
         rule: `max` or `min`. None: `max`, except for the scores of ours where less is better.
         best: The best `score` with its `epoch` and `iter`, once there is a finite one.
         to_beat: The score at the last gain above `min_delta`, so that small gains add up.
@@ -32,7 +32,7 @@ class BestScore:
     waited: int = 0
 
     def __post_init__(self) -> None:
-        self.rule = {"greater": "max", "less": "min"}.get(str(self.rule), self.rule)
+        self.rule = {"greater": "max", "less": "min"}.get(str(self.rule), self.rule)  # mmengine's
         if self.rule not in ("max", "min", None):
             raise SelfsupError(f"ValidateHook's rule is 'max' or 'min', not {self.rule!r}.")
         self._choose_rule()
@@ -69,7 +69,7 @@ class BestScore:
         return is_best
 
     def prefer_latest(self, scores: Mapping[str, float], epoch: int, iteration: int) -> bool:
-        """After `update`, for a score that cannot choose: take these unless they have collapsed."""
+        """Make the latest scores the best, unless they show a collapse. Call after `update`."""
         score = scores[str(self.monitor)]
         sound = math.isfinite(score) and collapse_warning(scores) is None
         if sound:

@@ -1,4 +1,4 @@
-"""Borrowing a model in mid-training and giving it back untouched."""
+"""Evaluating a model during training without changing its modes or buffers."""
 
 from __future__ import annotations
 

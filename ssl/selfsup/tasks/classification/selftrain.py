@@ -58,7 +58,7 @@ class SelfTrain(Classifier):
         self.confident, self.neighbours, self.reach = confident, neighbours, reach
 
     @torch.no_grad()
-    def meet_data(self, data: TrainingData) -> None:
+    def initialize_from_data(self, data: TrainingData) -> None:
         if not isinstance(pool := data.dataset, PoolDataset):
             raise SelfsupError("SelfTrain needs train_dataloader.dataset.type='PoolDataset'.")
         self._labels, self._distinct = torch.tensor(pool.known), pool.distinct

@@ -95,7 +95,7 @@ def _vit(vit: ViT, state: State) -> Converted:
     if vit.rope is None and (vit.resize_offset or vit.antialias != bool(vit.registers)):
         config["image_size"] = fix_positions(vit, state)  # they would be resized in another way
     if not (vit.rope or vit.registers or vit.layer_scale or vit.gated_mlp):
-        config["image_size"] = fix_positions(vit, state)  # the only size it takes unasked
+        config["image_size"] = fix_positions(vit, state)  # ViTModel takes only this size
         state = layouts.to_theirs(state, layouts.VIT_TRANSFORMERS)
         # Left out, the pooler would be random. This one passes the class token on.
         state |= {"pooler.dense.weight": torch.eye(dim), "pooler.dense.bias": torch.zeros(dim)}
