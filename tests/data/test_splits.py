@@ -78,6 +78,13 @@ def test_decorated_split_folders_are_not_taken_for_classes(tmp_path, train, held
     assert paths(splits.queries, tmp_path) == [f"{held}/a/0.png", f"{held}/b/0.png"]
 
 
+@pytest.mark.parametrize("folders", ["train2014 train2017 val2017", "a_train a_val b_train b_val"])
+def test_two_folders_for_one_split_are_refused(tmp_path, folders):
+    write_images(tmp_path, [f"{folder}/0.png" for folder in folders.split()])
+    with pytest.raises(SelfsupError, match=r"for one split.*--val-data"):
+        splits_of(tmp_path)
+
+
 def test_classes_named_like_splits_stay_classes(tmp_path):
     write_images(tmp_path / "x", class_folders({"test_tube": 2, "train": 2, "train_station": 2}))
     assert splits_of(tmp_path / "x").bank.classes == ("test_tube", "train", "train_station")

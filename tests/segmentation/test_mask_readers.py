@@ -78,6 +78,42 @@ def test_folders_of_other_names_are_stated(tmp_path):
     assert_masks(read({"type": "MaskFolders", "images": tmp_path / "a", "masks": tmp_path / "b"}))
 
 
+def test_two_folders_of_masks_are_not_guessed_between(tmp_path):
+    write(write(tmp_path), mask="labels/{}.png", stored=np.zeros_like)
+    (tmp_path / "masks/s0.png").rename(tmp_path / "s0.png")
+    with pytest.raises(SelfsupError, match=r"labels or .*masks\. .*type='MaskFolders'"):
+        read(tmp_path)
+    (tmp_path / "s0.png").rename(tmp_path / "masks/s0.png")
+    assert_masks(
+        read(dict(type="MaskFolders", images=tmp_path / "images", masks=tmp_path / "masks"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "second"),
+    [("images/{}.jpg", "masks/{}.png", "masks/s1.tif"), ("{}.jpg", "{}_mask.png", "s1_gt.png")],
+)
+def test_two_masks_of_one_image_are_refused(tmp_path, image, mask, second):
+    save(write(tmp_path, image, mask) / second, SCENES[0][1])
+    with pytest.raises(SelfsupError, match=f"an image and its mask: .*{second}"):
+        open_images(str(tmp_path))
+
+
+def test_a_repeated_name_is_paired_only_within_its_subfolder(tmp_path):
+    write(tmp_path, "images/train/{}.png", "masks/train/{}.png")
+    (tmp_path / "images/val").mkdir()
+    (tmp_path / "images/train/s0.png").rename(tmp_path / "images/val/s0.png")
+    save(tmp_path / "images/test/s0.png", SCENES[0][0])
+    assert any("s0.png is a mask of no image" in line for line in check(tmp_path)["problems"])
+
+
+def test_masks_in_the_last_of_many_folders_are_not_images(tmp_path):
+    for name in "abcd":
+        save(tmp_path / name / "1.png", SCENES[0][0])
+    write(tmp_path, "e/{}.png", "e/{}_mask.png")
+    assert len(open_images(str(tmp_path))) == 4 + 3
+
+
 def test_a_test_folder_beside_images_of_any_name_is_no_class(tmp_path):
     save(write(tmp_path, "CXR_png/{}.png") / "test" / "t.png", SCENES[0][0])
     assert_masks(read(tmp_path, "train"))

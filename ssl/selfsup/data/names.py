@@ -17,11 +17,11 @@ VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpe
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".jsonl")
 SHARD_SUFFIXES = (".tar", ".parquet")
 ARCHIVE_SUFFIXES = (".gz", ".tgz", ".xz", ".bz2", ".zst", ".zip", ".7z", ".rar")
-_UNREAD_SUFFIXES = (
+UNREAD_SUFFIXES = (
     *(".jxl", ".exr", ".hdr", ".psd", ".svg", ".tga", ".dng", ".cr2"),
     *(".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
-_SECOND_CHOICES = (*_UNREAD_SUFFIXES, ".heic", ".heif", ".dcm", ".dicom", ".ima", ".npy")
+_SECOND_CHOICES = (*UNREAD_SUFFIXES, ".heic", ".heif", ".dcm", ".dicom", ".ima", ".npy")
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 _SPLITS = {
     "train": "train",
@@ -51,7 +51,7 @@ def is_image_name(name: str) -> bool:
 
 def is_unread_picture(name: str) -> bool:
     """Whether a file is a picture of a type that selfsup cannot decode."""
-    return name.lower().endswith(_UNREAD_SUFFIXES)
+    return name.lower().endswith(UNREAD_SUFFIXES)
 
 
 def is_url(path: str) -> bool:

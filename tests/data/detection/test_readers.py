@@ -197,17 +197,46 @@ def test_darknet_lists_are_the_splits(layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "part"),
-    [
-        (ultralytics, "images/val"),
-        (roboflow_yolo, "valid"),
-        (roboflow_yolo, "valid/images"),
-        (cvat_darknet, "obj_valid_data"),
-    ],
+    ("layout", "part"), [(roboflow_yolo, "valid"), (cvat_darknet, "obj_valid_data")]
 )
-def test_one_split_of_a_yolo_set_has_the_names_of_the_whole(layout, part, tmp_path):
+def test_one_split_of_a_yolo_set_needs_names_of_its_own(layout, part, tmp_path):
     layout(tmp_path / "set")
+    with pytest.raises(SelfsupError, match=r"one split of a YOLO set.*classes\.txt"):
+        open_detection(tmp_path / "set" / part, "all")
+    write(tmp_path / "set" / part / "classes.txt", "blue\nred\n")
     assert_holds(open_detection(tmp_path / "set" / part, "all"), VAL)
+
+
+@pytest.mark.parametrize(
+    ("layout", "part"), [(ultralytics, "images/val"), (roboflow_yolo, "valid/images")]
+)
+def test_the_image_folder_of_a_yolo_set_is_only_images(layout, part, tmp_path):
+    layout(tmp_path / "set")
+    assert not is_detection_set(tmp_path / "set" / part)
+
+
+def test_two_yaml_files_are_not_guessed_between(tmp_path):
+    ultralytics(tmp_path)
+    write(tmp_path / "other.yaml", "train: images/val\nnames: [a, b]")
+    with pytest.raises(SelfsupError, match=r"cells\.yaml or .*other\.yaml.*--data"):
+        open_detection(tmp_path)
+    assert_holds(open_detection(tmp_path / "cells.yaml"), VAL)
+
+
+def test_two_voc_lists_for_one_split_are_refused(tmp_path):
+    devkit(tmp_path)
+    write(tmp_path / "ImageSets/Main/valid.txt", "val0")
+    with pytest.raises(SelfsupError, match=r"valid\.txt is a second val list"):
+        open_detection(tmp_path)
+
+
+def test_of_two_images_with_one_stem_the_annotation_names_its_own(tmp_path):
+    write_voc(tmp_path, tmp_path, TRAIN[:1])
+    write_picture(tmp_path / "img0.tif", [])
+    assert_holds(open_detection(tmp_path, "all"), TRAIN[:1])
+    write(tmp_path / "img0.xml", voc_xml(TRAIN[0], name="renamed.png"))
+    with pytest.raises(SelfsupError, match=r"img0\.png and .*img0\.tif have one name"):
+        open_detection(tmp_path, "all")
 
 
 def test_a_yolo_set_does_not_take_the_names_of_a_neighbour(tmp_path):
@@ -245,8 +274,7 @@ def test_a_split_stays_one_with_predictions_in_it(tmp_path):
 def test_class_names_above_the_label_folders(tmp_path):
     write_yolo(tmp_path / "labels/train", tmp_path / "images/train", VAL)
     write(tmp_path / "labels/classes.txt", "blue\nred\n")
-    for place in (tmp_path, tmp_path / "images/train"):
-        assert open_detection(place, "train").classes == ("blue", "red")
+    assert open_detection(tmp_path, "train").classes == ("blue", "red")
 
 
 def test_labelled_images_in_no_list_are_counted(tmp_path):

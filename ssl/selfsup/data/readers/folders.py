@@ -6,9 +6,9 @@ import itertools
 import os
 import re
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -41,12 +41,14 @@ _PART = re.compile(
     + r"|(19|20)\d\d[-_.]\d\d[-_.]\d\d.*|1\d\d(apple|canon|nikon|media|gopro|msdcf)",
     re.I,
 )
-_DECORATION = re.compile(r"[-_ ]?(set|data|images?|imgs|v?\d+)$", re.I)
+_DECORATION = re.compile(r"[-_ ]?(set|data|images?|imgs|v?\d+)$")
 _NO_EXTENSION = re.compile(r"[^.]*|.*\.\d+")
+_UNREAD = "picture(s) of types that are not read. Convert them to JPEG or PNG"
 _OPTIONAL = {
     ".npy": "arrays, since most files are images",
     **dict.fromkeys(names.VIDEO_SUFFIXES, "videos, which data.frame_interval would add"),
 }
+_SKIPPED = _OPTIONAL | dict.fromkeys(names.UNREAD_SUFFIXES, _UNREAD)
 
 
 @dataclass
@@ -65,27 +67,23 @@ def class_name(folder: str) -> str:
 
 
 class _Scan:
-    """One pass over a folder. `also` has the endings that count besides those of images."""
+    """One pass over a folder. `also` has the extensions that count besides those of images."""
 
     def __init__(self, settings: DataSettings, also: Iterable[str] = ()) -> None:
         self.max_pixels, self.also = settings.max_pixels, tuple(also)
+        self.suffixes = {*names.IMAGE_SUFFIXES, *also}
         self.stated = folder_level((settings.columns or {}).get("label")) > 0
         self.found = Dataset("", {})
-        self.passed: Counter[str] = Counter()
-        self.examples: dict[str, str] = {}
+        self.skipped: dict[str, set[str]] = defaultdict(set)  # files, by what they are
 
     def _images(self, folder: str, listed: list[str]) -> list[str]:
         self.found.watched.append(folder)
         chosen = []
         for name in names.preferred(listed):
-            ending = name[name.rfind(".") :].lower()
-            if ending in _OPTIONAL and ending not in self.also:
-                self._pass(_OPTIONAL[ending], folder, name)
-            elif ending in names.IMAGE_SUFFIXES or ending in self.also:
-                chosen.append(name)
-            elif names.is_unread_picture(name):
-                self._pass("", folder, name)
-            elif _NO_EXTENSION.fullmatch(name) and is_dicom_file(os.path.join(folder, name)):
+            suffix = name[name.rfind(".") :].lower()
+            if suffix in _SKIPPED and suffix not in self.also:
+                self.skipped[_SKIPPED[suffix]].add(os.path.join(folder, name))
+            elif suffix in self.suffixes or _is_bare_dicom(folder, name):
                 chosen.append(name)
         return chosen
 
@@ -99,13 +97,9 @@ class _Scan:
         self.found.unused |= dict.fromkeys(masks, "masks of the JPEGs with their names")
         return sorted(set(listed).difference(twins))
 
-    def _pass(self, what: str, folder: str, name: str) -> None:
-        self.passed[what] += 1
-        self.examples.setdefault(what, os.path.join(folder, name))
-
-    def _leave(self, root: str, folders: list[str], reason: str) -> None:
-        paths = [os.path.join(root, name, "") for name in folders]
-        self.found.unused |= dict.fromkeys(paths, reason)
+    def _leave(self, root: str, folders: Iterable[str], reason: str) -> None:
+        paths = (os.path.join(root, name, "") for name in folders)
+        self.found.unused |= dict.fromkeys(filter(_has_images, paths), reason)
 
     def tree(self, root: str, start: str = "", tree: _Tree | None = None) -> _Tree:
         tree = tree or _Tree(root)
@@ -129,44 +123,23 @@ class _Scan:
         self.found.watched.append(root)
         loose = sum(map(names.is_image_name, listed))
         named = _split_folders(root, folders)
-        trees = {s: self.tree(self._unwrapped(os.path.join(root, f))) for s, f in named.items()}
+        trees = {s: self.tree(_unwrapped(os.path.join(root, f))) for s, f in named.items()}
         if sum(len(tree.names) for tree in trees.values()) > loose:
-            others = [name for name in folders if name not in named.values()]
-            self._leave(
-                root, [f for f in others if _has_images(os.path.join(root, f))], "in no split"
-            )
+            self._leave(root, [f for f in folders if f not in named.values()], "in no split")
             if loose:
-                self.found.notes.append(
-                    f"{loose:,} image(s) in {root} are in no split, and not used."
-                )
+                self.found.notes.append(f"Left out {loose:,} image(s) of no split in {root}.")
             return trees
         if not loose and (trees := self._splits_in_classes(root, folders)):
             return trees
-        main = [name for name in folders if names.is_image_folder(name)]
-        if (
-            len(main) == 1
-            and not (loose or self.stated)
-            and _has_images(os.path.join(root, main[0]))
-        ):
-            others = [f for f in folders if f not in main and _has_images(os.path.join(root, f))]
-            self._leave(root, others, f"beside {main[0]}/, which is taken for the set")
-            return self.splits(os.path.join(root, main[0]))
-        before = self.passed.copy()
+        main = [os.path.join(root, name) for name in folders if names.is_image_folder(name)]
+        if len(main) == 1 and not (loose or self.stated) and _has_images(main[0]):
+            reason = f"beside {os.path.basename(main[0])}/, which is taken for the set"
+            self._leave(root, itertools.filterfalse(names.is_image_folder, folders), reason)
+            return self.splits(main[0])
         tree = self.tree(root)
         if len(tree.groups) == 1 and not tree.loose:  # a wrapper, as unpacking an archive leaves
-            passed, self.passed = self.passed, before
-            trees = self.splits(os.path.join(root, next(iter(tree.groups))))
-            self.passed = passed
-            return trees
+            return self.splits(os.path.join(root, next(iter(tree.groups))))
         return {UNSPLIT: tree}
-
-    def _unwrapped(self, folder: str) -> str:
-        """`train/train` or `train/images`, if that is all there is in `train`."""
-        listed, inner = files.list_folder(folder)
-        if inner not in ([os.path.basename(folder)], ["images"]):
-            return folder
-        self.found.watched.append(folder)
-        return folder if any(map(names.is_image_name, listed)) else os.path.join(folder, inner[0])
 
     def _splits_in_classes(self, root: str, folders: list[str]) -> dict[str, _Tree]:
         """`bottle/train`, `bottle/test`, `cable/train`, ..., as in MVTec AD."""
@@ -237,28 +210,34 @@ class _Scan:
                 f"({', '.join(below[0][:4])}), state: {line_to_paste(label='..', **group)}"
             )
 
-    def layout(self, root: str) -> Dataset:
+    def dataset(self, root: str) -> Dataset:
         trees, found = self.splits(root), self.found
-        known = {
-            class_name(f) for tree in trees.values() if len(tree.groups) > 1 for f in tree.groups
-        }
+        known = {class_name(f) for t in trees.values() if len(t.groups) > 1 for f in t.groups}
         splits = {name: self.image_set(tree, known) for name, tree in trees.items()}
         for reason in dict.fromkeys(found.unused.values()):
-            first, *more = (folder for folder, why in found.unused.items() if why == reason)
-            shown = ", ".join([first, *more[:3]]) + (
-                f" and {len(more) - 3:,} more" * (len(more) > 3)
-            )
+            paths = [path for path, why in found.unused.items() if why == reason]
+            shown = ", ".join(paths[:4]) + (f" and {len(paths) - 4:,} more" if paths[4:] else "")
             found.notes.append(f"The images in {shown} are not used: they are {reason}.")
-        for what, count in self.passed.items():
-            kind = what or "picture(s) of types that are not read. Convert them to JPEG or PNG"
-            found.notes.append(f"Left out {count:,} {kind}. One is {self.examples[what]}.")
-            found.faults += [] if what else found.notes[-1:]
+        for what, skipped in self.skipped.items():
+            found.notes.append(f"Left out {len(skipped):,} {what}. One is {min(skipped)}.")
+            if what == _UNREAD:
+                found.faults.append(found.notes[-1])
         labelled = any(images.labels is not None for images in splits.values())
         kind = "class folders" if labelled else "unlabelled images"
         kind = kind if UNSPLIT in splits else f"split folders of {kind}"
-        layout = Dataset.of_parts(kind, splits, [found])
-        layout.partial = bool(found.notes)
-        return layout
+        return replace(found, kind=kind, splits=splits, partial=bool(found.notes))
+
+
+def _is_bare_dicom(folder: str, name: str) -> bool:
+    return bool(_NO_EXTENSION.fullmatch(name)) and is_dicom_file(os.path.join(folder, name))
+
+
+def _unwrapped(folder: str) -> str:
+    """`train/train` or `train/images`, if that is all there is in `train`."""
+    listed, inner = files.list_folder(folder)
+    if inner in ([os.path.basename(folder)], ["images"]):
+        return folder if any(map(names.is_image_name, listed)) else os.path.join(folder, inner[0])
+    return folder
 
 
 def _images_below(folder: str) -> Iterator[str]:
@@ -297,53 +276,56 @@ def _mask_folders(home: str, folders: list[str]) -> list[str]:
     return found
 
 
-def _decorated_splits(folders: list[str]) -> dict[str, str]:
-    """Folders such as `seg_train` and `seg_test`, which differ only in the word for their split."""
-    families: dict[tuple[str, ...], dict[str, str]] = {}
-    for folder in folders:
-        parts = re.split(r"([A-Za-z]+)", folder)
-        for at, word in enumerate(parts):
-            if split := split_name(word):
-                families.setdefault((*parts[:at], *parts[at + 1 :]), {})[split] = folder
-    complete = [found for found in families.values() if "train" in found and len(found) > 1]
-    if len(complete) > 1:
-        complete = [found for found in complete if not _MASK_FOLDER.search(found["train"])]
+def _split_folders(root: str, folders: list[str]) -> dict[str, str]:
+    """The folder of each split. Nothing if the folders are not splits."""
+    found = [(split, folder) for folder in folders if (split := split_name(folder))]
+    if len(found) < min(2, len(folders)):
+        found = _decorated_splits(folders) or _lone_train_folder(root, folders)
+    splits = dict(found)
+    for split, folder in found:
+        if folder != splits[split]:
+            raise SelfsupError(
+                f"{root} has both {folder}/ and {splits[split]}/ for one split. Rename one of "
+                "them, or name the folders themselves with --data and --val-data."
+            )
+    return splits
+
+
+def _decorated_splits(folders: list[str]) -> list[tuple[str, str]]:
+    """Folders whose names hold more than the split, such as `seg_train` and `seg_test`."""
     worded = {names.split_word(folder) or "": folder for folder in folders}
     if len(worded) == len(folders) and {"train"} < worded.keys() <= {"train", "val", "test"}:
-        return worded  # `a. Training Set` and `b. Testing Set`
-    return complete[0] if len(complete) == 1 else {}
-
-
-def _split_folders(root: str, folders: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+        return list(worded.items())  # each is another split: `train` and `test1`
+    # Beside other folders, the rest of the names must agree: `test_tube` is no split.
+    families = defaultdict(list)
     for folder in folders:
-        split = split_name(folder)
-        if split in found:
-            raise SelfsupError(
-                f"{root} has both {found[split]}/ and {folder}/ for one split. Rename one of them."
-            )
-        if split:
-            found[split] = folder
-    if len(found) > 1 or len(found) == len(folders):
-        return found
-    numbered = {split_name(_DECORATION.sub("", folder)): folder for folder in reversed(folders)}
-    if "train" in numbered and len(numbered.keys() - {None}) > 1:  # `train` beside `test1`
-        return {split: found.get(split, folder) for split, folder in numbered.items() if split}
-    # `train` is also a class, beside `car` and `boat`. It is a split if it holds classes itself.
-    if "train" in found and len(folders) <= 4:
-        listed, inner = files.list_folder(os.path.join(root, found["train"]))
-        if len(inner) > 1 and not any(map(names.is_image_name, listed)):
-            return found
-    return _decorated_splits(folders)
+        words = re.findall(r"[^\W\d_]+", _DECORATION.sub("", folder.lower()))
+        rest = " ".join(word for word in words if not split_name(word))
+        families[rest] += [(split, folder) for split in map(split_name, words) if split][-1:]
+    complete = [rest for rest, own in families.items() if {"train"} < dict(own).keys()]
+    if "" in complete:  # `train_images` goes before `train_tfrecords`
+        return families[""]
+    of_images = [rest for rest in complete if not _MASK_FOLDER.search(rest)]
+    return [pair for rest in of_images or complete for pair in families[rest]]
+
+
+def _lone_train_folder(root: str, folders: list[str]) -> list[tuple[str, str]]:
+    """`train` is also a class, beside `car` and `boat`. It is a split if it holds classes."""
+    for folder in folders if len(folders) <= 4 else ():
+        if split_name(folder) == "train":
+            listed, inner = files.list_folder(os.path.join(root, folder))
+            if len(inner) > 1 and not any(map(names.is_image_name, listed)):
+                return [("train", folder)]
+    return []
 
 
 def read_folder(root: str, settings: DataSettings) -> Dataset:
     """Arrays and videos count where they outnumber the images, and videos when asked for."""
     scan = _Scan(settings, names.VIDEO_SUFFIXES if settings.frame_interval else ())
-    layout = scan.layout(root)
-    count = sum(map(len, layout.splits.values()))
-    also = [ending for ending, what in _OPTIONAL.items() if scan.passed[what] > count]
-    return _Scan(settings, [*scan.also, *also]).layout(root) if also else layout
+    dataset = scan.dataset(root)
+    count = sum(map(len, dataset.splits.values()))
+    also = [suffix for suffix, what in _OPTIONAL.items() if len(scan.skipped[what]) > count]
+    return _Scan(settings, [*scan.also, *also]).dataset(root) if also else dataset
 
 
 def all_images(folder: str, settings: DataSettings) -> ImageSet:

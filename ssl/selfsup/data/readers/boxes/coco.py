@@ -3,74 +3,67 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from selfsup.data.names import split_word
 from selfsup.data.readers import files
-from selfsup.data.readers.boxes.files import Recognised, shown_size
+from selfsup.data.readers.boxes.files import MOST_TRIED, Recognised, shown_size, start_of
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets import shapes as masks
 from selfsup.data.targets.boxes import Box, Boxes, LabelledImage, class_name
 from selfsup.errors import SelfsupError
 
-_KEYS = (b'"images"', b'"annotations"', b'"categories"', b'"file_name"', b'"category_id"')
+_KEYS = ('"images"', '"annotations"', '"categories"', '"file_name"', '"category_id"', '"image_id"')
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
-# A folder of photographs may have a JSON sidecar for each: those are not all opened.
-_MOST_CANDIDATES = 50
-_SLOW_TO_PARSE = 10 * 2**20
-
-
-def _looks_like_coco(path: Path) -> bool:
-    sample = files.peek(path)
-    # A list would be results. Damage is let through, for `read` to point at.
-    return not sample.lstrip().startswith(b"[") and sum(key in sample for key in _KEYS) >= 2
-
-
-def _files(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    for place in filter(None, (folder, files.subfolder(folder, "annotations"))):
-        named = [p for p in files.files_in(place, ".json") if not p.name.startswith(_OTHER_TASKS)]
-        found += filter(_looks_like_coco, named[:_MOST_CANDIDATES])
-    return [file for file in found if not _labels_whole_images(file)]
-
-
-def _labels_whole_images(path: Path) -> bool:
-    """iNaturalist and camera-trap sets use COCO's form with a class for each image, and no box."""
-    sample = files.peek(path)
-    return sample.count(b'"category_id"') > 2 and not re.search(b'"bbox"|"segmentation"', sample)
 
 
 def find(path: Path, texts: Texts) -> Recognised | None:
     if path.is_file():
-        is_coco = path.suffix.lower() == ".json" and _looks_like_coco(path)
+        is_coco = path.suffix.lower() == ".json" and _is_coco(path)
         return Recognised("coco", {"all": partial(read, path, texts)}) if is_coco else None
     groups: dict[str, list[Path]] = {}
-    for file in _files(path):
+    for file in _files(path, texts):
         groups.setdefault(split_word(file.stem) or "all", []).append(file)
     for split, folders in files.split_folders(path).items():
-        if split not in groups and (found := [f for folder in folders for f in _files(folder)]):
+        if split not in groups and (found := [f for own in folders for f in _files(own, texts)]):
             groups[split] = found
     unused = groups.pop("all", []) if "train" in groups else []
     notes = tuple(f"{file} is not used, because its name says no split." for file in unused)
-    readers: dict[str, Callable[[], Boxes]] = {
-        split: partial(read, found[0], texts) if len(found) == 1 else partial(_ambiguous, found)
-        for split, found in groups.items()
-    }
+    readers = {split: partial(_read_split, found, texts) for split, found in groups.items()}
     return Recognised("coco", readers, notes) if readers else None
 
 
-def _ambiguous(found: list[Path]) -> Boxes:
-    raise SelfsupError(
-        f"Several COCO files could be meant: {', '.join(map(str, found))}. Name the file itself "
-        "with --data, and the validation file with --val-data."
-    )
+def _is_coco(path: Path) -> bool:
+    start = start_of(path)  # a list would be a detector's results
+    return not start.lstrip().startswith("[") and sum(key in start for key in _KEYS) >= 2
+
+
+def _files(folder: Path, texts: Texts) -> list[Path]:
+    found: list[Path] = []
+    for place in filter(None, (folder, files.subfolder(folder, "annotations"))):
+        named = [p for p in files.files_in(place, ".json") if not p.name.startswith(_OTHER_TASKS)]
+        found += filter(_is_coco, named[:MOST_TRIED])
+    return [file for file in found if not _labels_whole_images(texts.text(file))]
+
+
+def _labels_whole_images(text: str) -> bool:
+    """iNaturalist and camera-trap sets use COCO's form with a class for each image, and no box."""
+    return not re.search('"bbox"|"segmentation"', text) and text.count('"category_id"') > 2
+
+
+def _read_split(found: list[Path], texts: Texts) -> Boxes:
+    if len(found) > 1:
+        raise SelfsupError(
+            f"Several COCO files could be meant: {', '.join(map(str, found))}. Name the file "
+            "itself with --data, and the validation file with --val-data."
+        )
+    return read(found[0], texts)
 
 
 def identifier(value: Any) -> int | str:
@@ -114,31 +107,20 @@ def _flag(value: Any) -> bool:
     return word in ("1", "1.0", "true")
 
 
-class _ImageFinder:
-    """Resolves `file_name`, starting with the folder that held the previous image."""
-
-    def __init__(self, file: Path) -> None:
-        home = file.parent
-        roots = [home.parent, home] if home.name.lower() == "annotations" else [home]
-        subset = file.stem.removeprefix("instances_")
-        split = split_word(file.stem)
-        specific: list[Path] = []
-        general: list[Path] = []
-        for root in roots:
-            holders = [files.subfolder(root, name) for name in ("images", "JPEGImages", "data")]
-            for holder in filter(None, [root, *holders]):
-                own = [holder / subset, *files.split_folders(holder).get(split or "", [])]
-                specific += [place for folder in own for place in (folder, folder / "images")]
-                general.append(holder)
-        self.folders = [str(f) for f in dict.fromkeys(specific + general) if f.is_dir()]
-
-    def __call__(self, name: str) -> str:
-        for tail in (*files.tails(name), *files.tails(unquote(name))):
-            for position, folder in enumerate(self.folders):
-                if os.path.isfile(path := os.path.join(folder, tail)):
-                    self.folders.insert(0, self.folders.pop(position))
-                    return os.path.normpath(path)
-        return os.path.join(self.folders[0], name)  # scoring saved predictions needs no pixels
+def _image_folders(file: Path) -> list[Path]:
+    """Where a `file_name` starts from. The folders of the file's own split come first."""
+    home = file.parent
+    roots = [home.parent, home] if home.name.lower() == "annotations" else [home]
+    shared = []
+    for root in roots:
+        inner = (files.subfolder(root, name) for name in ("images", "JPEGImages", "data"))
+        shared += [root, *filter(None, inner)]
+    own = []
+    for folder in shared:
+        own.append(folder / file.stem.removeprefix("instances_"))
+        own += files.split_folders(folder).get(split_word(file.stem) or "", [])
+    folders = [place for folder in own for place in (folder, folder / "images")] + shared
+    return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
 def _categories(path: Path, content: dict[str, Any]) -> dict[int, str]:
@@ -171,25 +153,6 @@ def _refuse_repeats(path: Path, section: str, ids: list[Any]) -> None:
 
 
 def read(path: Path, texts: Texts) -> Boxes:
-    """A large file is parsed once, although training and validation each ask for both splits."""
-    status = path.stat()
-    if status.st_size < _SLOW_TO_PARSE:
-        return _parse(path, texts)
-    version = status.st_size, status.st_mtime_ns
-    found, opened = _remembered(path, texts.limit_mb, texts.encoding, version)
-    texts.opened.update(opened)
-    return found
-
-
-@lru_cache(maxsize=2)
-def _remembered(
-    path: Path, limit_mb: float, encoding: str | None, version: tuple[int, int]
-) -> tuple[Boxes, dict[str, str]]:
-    texts = Texts(limit_mb, encoding)
-    return _parse(path, texts), texts.opened
-
-
-def _parse(path: Path, texts: Texts) -> Boxes:
     content = texts.json(path)
     if not isinstance(content, dict):
         raise SelfsupError(f"{path} is not a COCO annotation file: it holds no 'images'.")
@@ -197,11 +160,13 @@ def _parse(path: Path, texts: Texts) -> Boxes:
         content["annotations"] = []  # test sets come without
     categories = _categories(path, content)
     labels: dict[int | str, int] = {number: index for index, number in enumerate(categories)}
-    locate = _ImageFinder(path)
+    homes = _image_folders(path)
 
     def parse_image(record: dict[str, Any]) -> tuple[int | str, str, tuple[int, int]]:
-        name = record.get("file_name") or record.get("coco_url") or record["id"]
-        file = locate(str(name))
+        name = str(record.get("file_name") or record.get("coco_url") or record["id"])
+        # Label Studio writes URLs. A missing image is kept: saved predictions need no pixels.
+        found = files.locate(name, homes) or files.locate(unquote(name), homes)
+        file = str(found or homes[0] / name)
         size = int(float(record.get("width") or 0)), int(float(record.get("height") or 0))
         return identifier(record["id"]), file, size if min(size) > 0 else shown_size(file)
 

@@ -11,21 +11,20 @@ import numpy as np
 
 from selfsup.data.names import IMAGE_SUFFIXES, split_word
 from selfsup.data.readers import files
-from selfsup.data.readers.boxes.collected import Collected, ellipse, locate, outlined
-from selfsup.data.readers.boxes.files import Recognised
+from selfsup.data.readers.boxes.collected import Collected, ellipse, outlined, written_by
+from selfsup.data.readers.boxes.files import MOST_TRIED, Recognised, start_of
 from selfsup.data.readers.boxes.xml_files import parse_xml
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets import shapes as masks
 from selfsup.data.targets.boxes import Box
 from selfsup.errors import SelfsupError
 
-_START = re.compile(rb"<annotations>\s*<(version|meta|image|track)\b")
-_TRIED = 20
+_MARKER = re.compile(r"<annotations>\s*<(version|meta|image|track)\b")
 
 
 def _files(folder: Path) -> list[Path]:
-    found = [folder] if folder.is_file() else files.files_in(folder, ".xml")[:_TRIED]
-    return [p for p in found if p.suffix.lower() == ".xml" and _START.search(files.peek(p, 1024))]
+    found = [folder] if folder.is_file() else files.files_in(folder, ".xml")[:MOST_TRIED]
+    return [p for p in found if p.suffix.lower() == ".xml" and _MARKER.search(start_of(p))]
 
 
 def find(path: Path, texts: Texts) -> Recognised | None:
@@ -38,19 +37,16 @@ def find(path: Path, texts: Texts) -> Recognised | None:
 def _collect(paths: list[tuple[str | None, Path]], texts: Texts, found: Collected) -> None:
     for split, path in paths:
         root = parse_xml(path, texts)
-        try:
+        with written_by("CVAT", path):
             for image in root.findall("image"):
-                subset = image.get("subset", "")
+                name, subset = image.attrib["name"], image.get("subset", "")
                 homes = [path.parent / n for n in (f"images/{subset}", "images", subset, "")]
-                file = locate(image.attrib["name"], homes)
+                file = files.locate(name, homes) or homes[0] / name
                 size = int(image.get("width", 0)), int(image.get("height", 0))
                 picture = found.picture(split or split_word(subset), file, size)
                 for shape in image:
                     picture.boxes += _object(shape, shape.get("label", ""), picture.size, found)
             _tracks(root, path, split, found)
-        except (LookupError, ValueError) as error:
-            what = f"a shape lacks {error}" if isinstance(error, KeyError) else error
-            raise SelfsupError(f"{path} is not as CVAT writes it: {what}.") from None
 
 
 def _tracks(root: Element, path: Path, split: str | None, found: Collected) -> None:
@@ -58,13 +54,16 @@ def _tracks(root: Element, path: Path, split: str | None, found: Collected) -> N
     if len({track.get("task_id") for track in tracks}) > 1:
         raise SelfsupError(f"{path} has tracks of several tasks. Export it as 'CVAT for images'.")
     pictures = files.files_in(path.parent, *IMAGE_SUFFIXES, deep=True) if tracks else []
-    frames = {picture.stem: str(picture) for picture in pictures}
+    frames = files.by_stem(pictures)
     for track, shape in ((own, shape) for own in tracks for shape in own):
         if shape.get("outside") != "1":
             stem = f"frame_{int(shape.attrib['frame']):06}"
-            if stem not in frames:
-                raise SelfsupError(f"{path} has no image {stem}. Export it with its images.")
-            picture = found.picture(split, frames[stem], (0, 0))
+            if len(images := frames.get(stem, [])) != 1:
+                raise SelfsupError(
+                    f"{path} needs one image {stem}, and has {len(images)}. Export it with its "
+                    "images, into a folder of its own."
+                )
+            picture = found.picture(split, images[0], (0, 0))
             picture.boxes += _object(shape, track.attrib["label"], picture.size, found)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,56 +10,31 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.names import IMAGE_SUFFIXES
-from selfsup.data.readers import files
-from selfsup.data.readers.boxes.collected import Collected, ellipse, locate, outlined
-from selfsup.data.readers.boxes.files import Recognised
+from selfsup.data.readers.boxes.collected import Collected, ellipse, outlined, written_by
+from selfsup.data.readers.boxes.files import Recognised, start_of
+from selfsup.data.readers.boxes.sidecars import Part, find_splits
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets.boxes import Box
-from selfsup.errors import SelfsupError
 
-_TRIED = 5
-
-
-def _is_labelme(path: Path) -> bool:
-    sample = files.peek(path)
-    return b'"shapes"' in sample and (b'"imagePath"' in sample or b'"imageData"' in sample)
-
-
-def _part(folder: Path) -> tuple[Path, Path] | None:
-    """The folder of JSON files, and that of the images."""
-    images = files.subfolder(folder, "images") or folder
-    for home in filter(None, (folder, images, files.subfolder(folder, "annotations", "labels"))):
-        if any(map(_is_labelme, files.files_in(home, ".json")[:_TRIED])):
-            return home, images
-    return None
+_MARKER = re.compile(r'"imageData"\s*:|^(?=.*"shapes")(?=.*"(imagePath|points)")', re.S)
 
 
 def find(path: Path, texts: Texts) -> Recognised | None:
-    homes = {"all": [path]} if _part(path) else files.split_folders(path)
-    parts = [
-        (split, part) for split, own in homes.items() for part in filter(None, map(_part, own))
-    ]
-    return Collected("labelme", partial(_collect, parts, texts)).recognised() if parts else None
+    splits = find_splits(path, ".json", _MARKER)
+    return Collected("labelme", partial(_collect, splits, texts)).recognised() if splits else None
 
 
-def _collect(parts: list[tuple[str, tuple[Path, Path]]], texts: Texts, found: Collected) -> None:
-    for split, (home, images) in parts:
-        pictures = {path.stem: str(path) for path in files.files_in(images, *IMAGE_SUFFIXES)}
-        paths = files.files_in(home, ".json")
-        for path in progress(paths, "reading annotations", len(paths)):
-            if path.stem not in pictures and not _is_labelme(path):
-                continue
-            content = texts.json(path)
-            try:
-                # The image that shares the file's stem comes first: imagePath goes stale.
-                image = pictures.get(path.stem) or locate(content["imagePath"], [home, images])
-                size = int(content.get("imageWidth") or 0), int(content.get("imageHeight") or 0)
-                picture = found.picture(split, image, size)
-                picture.boxes += _objects(content["shapes"], picture.size, found)
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
-                what = f"it lacks {error}" if isinstance(error, KeyError) else error
-                raise SelfsupError(f"{path} is not as LabelMe writes it: {what}.") from None
+def _collect(splits: dict[str, list[Part]], texts: Texts, found: Collected) -> None:
+    for split, part in ((split, part) for split, parts in splits.items() for part in parts):
+        paths = part.annotation_files(".json")
+        for stem, path in progress(paths.items(), "reading annotations", len(paths)):
+            if stem in part.pictures or _MARKER.search(start_of(path)):
+                with written_by("LabelMe", path):
+                    content = texts.json(path)
+                    image = part.image(stem, content.get("imagePath") or f"{stem}.jpg")
+                    size = int(content.get("imageWidth") or 0), int(content.get("imageHeight") or 0)
+                    picture = found.picture(split, image, size)
+                    picture.boxes += _objects(content["shapes"], picture.size, found)
 
 
 def _objects(shapes: list[dict[str, Any]], size: tuple[int, int], found: Collected) -> list[Box]:

@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
-import os
 import re
-from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from selfsup.data.names import IMAGE_SUFFIXES, split_word
+from selfsup.data.names import IMAGE_SUFFIXES, is_image_name, split_word
 from selfsup.data.readers import files
-from selfsup.data.readers.boxes.files import PREDICTIONS, Recognised
-from selfsup.data.readers.boxes.yolo_labels import Project, label_folder, locate, read
+from selfsup.data.readers.boxes.files import MOST_TRIED, PREDICTIONS, Recognised, start_of
+from selfsup.data.readers.boxes.yolo_labels import YoloSet, label_folder
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets.boxes import class_name
 from selfsup.errors import SelfsupError
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
-_LABEL_LINE = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
+_LABEL_LINE = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
+_YAML_KEYS = (r"\b(names|nc)[\"']?\s*:", r"(?i)\b(train|val|valid|validation|test)[\"']?\s*:")
 
 
 def find_described(path: Path, texts: Texts) -> Recognised | None:
     """A set with an Ultralytics `data.yaml`, under any name."""
-    if (described := _description(path, texts)) is None:
+    candidates = [path] if path.is_file() else files.files_in(path, ".yaml", ".yml")[:MOST_TRIED]
+    usual = [file for file in candidates if file.stem in ("data", "dataset")]
+    found = _descriptions(usual, texts) or _descriptions(candidates, texts)
+    if len(found) > 1:
+        raise SelfsupError(
+            f"The set could be {' or '.join(map(str, found))}. Name the file with --data."
+        )
+    if not found:
         return None
-    project = _from_yaml(*described)
-    sources = [source for found in project.sources.values() for source in found]
+    described = _from_yaml(*found.popitem(), texts)
+    sources = [source for own in described.sources.values() for source in own]
     if path.is_dir() and sources and all(map(_is_class_folders, sources)):
         return None
-    return _layout(project, texts)
+    return described.recognised()
 
 
 def _is_class_folders(source: Path) -> bool:
@@ -40,79 +45,105 @@ def _is_class_folders(source: Path) -> bool:
     return len(files.subfolders(source)) > 1 and not files.files_in(source, ".txt", deep=True)
 
 
-def _names_paths(content: dict[str, Any]) -> bool:
-    """Whether a split is given as a path, unlike in the settings of some training script."""
-    values = (value for key, value in content.items() if key.isalpha() and split_word(key))
-    return any(isinstance(value, str | list) for value in values)
+def _descriptions(paths: list[Path], texts: Texts) -> dict[Path, dict[str, Any]]:
+    """The YAML files that have class names and a path for a split, and their contents."""
+    import yaml
 
-
-def _description(path: Path, texts: Texts) -> tuple[Path, dict[str, Any]] | None:
-    candidates = [path] if path.is_file() else files.files_in(path, ".yaml", ".yml")[:50]
-    for file in sorted(candidates, key=lambda p: p.stem not in ("data", "dataset")):
-        if file.suffix.lower() not in (".yaml", ".yml"):
+    found = {}
+    for file in (path for path in paths if path.suffix.lower() in (".yaml", ".yml")):
+        if not all(re.search(key, start_of(file)) for key in _YAML_KEYS):
             continue
-        text = files.peek(file)
-        keys = (rb"\b(names|nc)[\"']?\s*:", rb"(?i)\b(train|val|valid|validation|test)[\"']?\s*:")
-        content = _read_yaml(file, texts) if all(re.search(key, text) for key in keys) else None
-        if content and (file == path or _names_paths(content)):
-            return file, content
-    return None
+        try:
+            # BaseLoader keeps every scalar as text, so classes named `no` or `007` stay themselves.
+            content = yaml.load(texts.text(file), yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise SelfsupError(f"{file} is not valid YAML: {error}") from None
+        if isinstance(content, dict) and content.keys() & {"names", "nc"}:
+            values = (value for key, value in content.items() if _split_of(key))
+            if any(isinstance(value, str | list) for value in values):
+                found[file] = content
+    return found
+
+
+def _split_of(word: str) -> str | None:
+    return split_word(word) if word.isalpha() else None
+
+
+def _from_yaml(file: Path, content: dict[str, Any], texts: Texts) -> YoloSet:
+    base = str(content.get("path") or "")
+    homes = [file.parent / base.replace("\\", "/"), file.parent]
+    homes += [file.parent / tail for tail in files.tails(base)]
+    found = YoloSet(file.parent, {}, texts, _yaml_names(file, content), "kpt_shape" in content)
+    for key, value in content.items():
+        split = _split_of(key)
+        if split is None or value in ("", "null", "~", "None", []):
+            continue
+        for entry in value if isinstance(value, list) else [value]:
+            if not isinstance(entry, str):
+                raise SelfsupError(f"{file}: '{key}' must be a path or a list of paths.")
+            # Roboflow writes ../train/images for a folder that lies beside the file.
+            beside = None if base else files.locate(re.sub(r"^(\.\.[/\\])+", "", entry), homes)
+            problem = f"{file}: '{key}' names {entry}, which does not exist."
+            if place := beside or files.locate(entry, homes):
+                found.sources.setdefault(split, []).append(place)
+            elif split == "train" or isinstance(value, list):
+                raise SelfsupError(f"{problem} Fix it.")
+            elif split == "val":  # exports name a val and a test folder even when they have none
+                found.notes.append(problem)
+    return found
+
+
+def _yaml_names(file: Path, content: dict[str, Any]) -> dict[int, str] | None:
+    if (names := content.get("names")) is None:
+        return None
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    valid = [(int(k), v) for k, v in pairs if str(k).isdecimal() and isinstance(v, str)]
+    found = {number: class_name(name) or str(number) for number, name in sorted(valid)}
+    if isinstance(names, str) or not found or len(found) != len(names):
+        raise SelfsupError(f"{file}: 'names' must list the classes, or map 0, 1, ... to them.")
+    return found
 
 
 def find(path: Path, texts: Texts) -> Recognised | None:
-    """A set known by its label files alone."""
-    if not path.is_dir():
+    """A set known by its label files alone. They and the names must lie inside `path`."""
+    if not path.is_dir() or (label_folder(path) != path and label_folder(path).is_dir()):
         return None
     sources = _sources(path)
     folders = [
         folder
-        for found in sources.values()
-        for source in found
+        for own in sources.values()
+        for source in own
         for folder in ([source] if source.is_dir() else _listed_folders(source))
     ]
     if not any(map(_has_labels, folders)):
         return None
-    return _layout(_named(Project(path, sources, None), folders, texts), texts)
+    homes = (path, *folders, *map(label_folder, folders), label_folder(path / "images"))
+    names = None
+    if file := next(filter(Path.is_file, (home / n for home in homes for n in _NAME_FILES)), None):
+        names = dict(enumerate(filter(None, map(class_name, texts.text(file).splitlines()))))
+    elif _split_of(re.sub(r"^obj_|_data$|\d+$", "", path.name.lower())):
+        raise SelfsupError(
+            f"{path} is one split of a YOLO set, and does not name its classes. Give the set's "
+            "folder or its YAML file, with --split where it applies, or add a classes.txt."
+        )
+    return YoloSet(path, sources, texts, names).recognised()
 
 
 def _has_labels(folder: Path) -> bool:
     """Whether an image of `folder` has a text file with a line of YOLO's."""
     for home in dict.fromkeys((label_folder(folder), folder)):
         if labels := files.files_in(home, ".txt", deep=home != folder):
-            images = files.files_in(folder, *IMAGE_SUFFIXES, deep=home != folder)
-            stems = {image.stem for image in images}
+            stems = files.by_stem(files.files_in(folder, *IMAGE_SUFFIXES, deep=home != folder))
             paired = islice((label for label in labels if label.stem in stems), 200)
-            if any(_LABEL_LINE.match(files.peek(label, 256)) for label in paired):
+            if any(_LABEL_LINE.match(start_of(label)) for label in paired):
                 return True
     return False
 
 
-def _named(project: Project, folders: list[Path], texts: Texts) -> Project:
-    """With its class names. Those of a folder such as `valid/images` lie above it."""
-    above = [project.root]
-    while len(above) < 3 and _is_part(above[-1].name):
-        above.append(above[-1].parent)
-    beside = (files.subfolder(home, "labels") or home for home in above)
-    for home in (project.root, *folders, *map(label_folder, folders), *above[1:], *beside):
-        if file := next((home / n for n in _NAME_FILES if (home / n).is_file()), None):
-            return replace(project, names=file)
-        if home in above[1:] and (described := _description(home, texts)):
-            keypoints = "kpt_shape" in described[1]
-            return replace(project, names=_yaml_names(*described), keypoints=keypoints)
-    return project
-
-
-def _is_part(name: str) -> bool:
-    """`images`, `obj`, `valid`, `train2017` or `obj_train_data`, but not `my_test_project`."""
-    word = name.lower().removeprefix("obj_").removesuffix("_data").rstrip("0123456789")
-    return word in ("images", "obj") or (word.isalpha() and split_word(word) is not None)
-
-
 def _listed_folders(listing: Path) -> list[Path]:
     """Where the first images of a list lie. Nothing if it is not a plain list of images."""
-    lines = files.peek(listing, 4096)[:4096].decode(errors="replace").splitlines()[:20]
-    names = (line for line in lines if line.strip().lower().endswith(IMAGE_SUFFIXES))
-    found = (locate(name, listing, listing.parent) for name in names)
+    names = filter(is_image_name, map(str.strip, start_of(listing).splitlines()[:20]))
+    found = (files.locate(name, [listing.parent, listing.parent / "images"]) for name in names)
     return list(dict.fromkeys(image.parent for image in found if image))
 
 
@@ -128,85 +159,23 @@ def _split_folders(home: Path) -> dict[str, list[Path]]:
 
 
 def _sources(root: Path) -> dict[str, list[Path]]:
-    images = files.subfolder(root, "images")
-    found = (_split_folders(images) if images else {}) or _split_folders(root)
+    """The folders or list files of each split."""
+    images = files.subfolder(root, "images") or root
+    folders = _split_folders(images) or _split_folders(root)
     lists = {  # Darknet's, or those of Ultralytics' autosplit
         split: [file]
         for file in files.files_in(root, ".txt")
-        if file.stem.removeprefix("autosplit_").isalpha() and (split := split_word(file.stem))
-        if _listed_folders(file)
+        if (split := _split_of(file.stem.removeprefix("autosplit_"))) and _listed_folders(file)
     }
-    if found.keys() & {"train", "trainval"}:
-        if lists.keys() - found.keys():  # they take their images out of the training folder
-            found = lists | found | {name: lists[name] for name in lists.keys() & {"train"}}
-    else:
-        if "train" in lists:
-            return found | lists
-        if images and not _split_folders(images) and label_folder(images) != images:
-            found["all"] = [images]
-        elif found and _has_labels(root):
-            found["all"] = [root]
-    return found or {"all": [images or root]}
-
-
-def _layout(project: Project, texts: Texts) -> Recognised:
-    readers: dict[str, Any] = {s: partial(read, project, s, texts) for s in project.sources}
-    return Recognised("yolo", readers, project.notes)
-
-
-def _read_yaml(file: Path, texts: Texts) -> dict[str, Any] | None:
-    import yaml
-
-    try:
-        # BaseLoader keeps every scalar as text, so classes named `no` or `007` stay themselves.
-        content = yaml.load(texts.text(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{file}, line {mark.line + 1}" if mark else file
-        problem = getattr(error, "problem", None) or "unreadable characters"
-        raise SelfsupError(f"{where}: not valid YAML ({problem}).") from None
-    return content if isinstance(content, dict) and content.keys() & {"names", "nc"} else None
-
-
-def _from_yaml(file: Path, content: dict[str, Any]) -> Project:
-    base = content.get("path") if isinstance(content.get("path"), str) else ""
-    homes = [file.parent / str(base).replace("\\", "/"), file.parent]
-    homes += [file.parent / tail for tail in files.tails(str(base))]
-    sources: dict[str, list[Path]] = {}
-    notes = []
-    for key, value in content.items():
-        split = split_word(key) if key.isalpha() else None
-        if split is None or value in ("", "null", "~", "None", []):
-            continue
-        found = []
-        for entry in value if isinstance(value, list) else [value]:
-            if not isinstance(entry, str):
-                raise SelfsupError(f"{file}: '{key}' must be a path or a list of paths.")
-            # Roboflow writes ../train/images for a folder that lies beside the file.
-            spellings = sorted(files.tails(entry), key=lambda t: t.startswith("../") and not base)
-            places = (home / tail for tail in spellings for home in homes)
-            if place := next((p for p in places if os.path.exists(p)), None):
-                found.append(Path(os.path.abspath(place)))
-            elif split == "train" or isinstance(value, list):
-                raise SelfsupError(f"{file}: '{key}' names {entry}, which does not exist. Fix it.")
-            elif split == "val":
-                notes.append(f"{file}: '{key}' names {entry}, which does not exist.")
-        if found:  # exports name a val and a test folder even when they have none
-            sources[split] = found
-    names = _yaml_names(file, content)
-    return Project(file.parent, sources, names, "kpt_shape" in content, tuple(notes))
-
-
-def _yaml_names(file: Path, content: dict[str, Any]) -> dict[int, str] | None:
-    names = content.get("names")
-    if names is None:
-        return None
-    pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    found = {
-        int(k): class_name(v) or str(k)
-        for k, v in pairs
-        if str(k).isdecimal() and isinstance(v, str)
-    }
-    if isinstance(names, str) or not found or len(found) != len(names):
-        raise SelfsupError(f"{file}: 'names' must list the classes, or map 0, 1, ... to them.")
-    return dict(sorted(found.items()))
+    if folders.keys() & {"train", "trainval"}:
+        if lists.keys() <= folders.keys():
+            return folders
+        # A list for a split that has no folder takes its images out of the training folder.
+        return lists | folders | {name: lists[name] for name in lists.keys() & {"train"}}
+    if "train" in lists:
+        return folders | lists
+    if label_folder(images) != images and not _split_folders(images):
+        return folders | {"all": [images]}
+    if folders and _has_labels(root):
+        return folders | {"all": [root]}
+    return folders or {"all": [images]}

@@ -1,19 +1,19 @@
-"""Recognising a folder of images and masks, and finding the mask of each image."""
+"""Recognising a folder of images and masks, and its splits."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from selfsup.data.names import is_image_name, split_word
+from selfsup.data.names import IMAGE_SUFFIXES, split_word
 from selfsup.data.readers import files
 from selfsup.data.readers.masks.mask_files import looks_like_mask
+from selfsup.data.readers.masks.matching import MASK_FILE, Matched, match
 from selfsup.data.readers.texts import Texts
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
@@ -25,23 +25,15 @@ _MASK_FOLDER = re.compile(
     r"|(?<![a-z])(gts?|gtfine|gtcoarse|anns?|segs?|semantic)(?![a-z])"
 )
 _IMAGE_FOLDER = re.compile(r"image|img|input|original|photo|frame|(?<![a-z])(rgb|sat)(?![a-z])")
-_NOT_CLASSES = re.compile(r"object|instance|panoptic|visuali[sz]|inst(?![a-z])")
-_DRAWN = re.compile(r"overlay|visuali[sz]|preview")  # as `predict` leaves beside its masks
-_MASK_WORDS = (
-    "masks?|seg|segmentation|segmented|labels?|gt|anno?|annotation|ground_?truth|trimap"
-    "|gt(?:fine|coarse)_labelids"
-)
-_MASK_ENDING = re.compile(rf"[-_. ](?:{_MASK_WORDS})$", re.I)
-# Inside a folder of masks, weaker marks will do: CamVid's _L, DRIVE's _manual1, mask_001.
-_MASK_MARK = re.compile(
-    rf"[-_. ](?:{_MASK_WORDS}|l|m|p|lab|manual1|1stho)$|^(?:mask|label|seg|gt)[-_ ]?", re.I
-)
-_IMAGE_MARK = re.compile(
-    r"[-_. ](?:leftimg8bit|image|img|sat|rgb|input|training|test|0000)$|^(?:image|img)[-_ ]?", re.I
-)
+_NOT_CLASSES = re.compile(r"object|instance|panoptic|visuali[sz]|npy|inst(?![a-z])")
+_OVERLAYS = re.compile(r"overlay|visuali[sz]|preview")  # `predict` writes these beside its masks
 _LIST_FOLDERS = ("ImageSets/Segmentation", "splits", "annotations", ".")
+_LIST_NAMES = {
+    "train": ("train_aug", "trainaug", "train", "trainval"),
+    "val": ("val", "valid"),
+    "test": ("test",),
+}
 _DEEPEST = 3
-_TRIED = 3  # subfolders without masks, after which a folder is taken to have none
 
 
 @dataclass
@@ -75,45 +67,37 @@ class Pairs:
 
 def is_mask_set(source: Any) -> bool:
     """Whether `source` is a folder of images with mask files, or states two such folders."""
-    return _in_folders(source) is not None
+    return find_pairs(source) is not None
 
 
 def find_pairs(source: Any, settings: DataSettings | None = None) -> Pairs | None:
-    if (found := _in_folders(source)) is None:
-        return None
-    found.texts = Texts.of(settings or DataSettings())
-    if "all" in found.splits and len(found.splits) > 1:  # images outside the split folders
-        found.add("train", found.splits.pop("all"))
-    elif "all" in found.splits:
-        _apply_lists(found)
-    return found
-
-
-def _in_folders(source: Any) -> Pairs | None:
+    """The images and masks of a folder, or of two stated ones. None for any other source."""
+    found = Pairs(texts=Texts.of(settings or DataSettings()))
     if isinstance(source, Mapping) and source.get("type") == STATED:
-        return _stated(source)
-    if not isinstance(source, str | os.PathLike) or not os.path.isdir(os.path.expanduser(source)):
-        return None
-    root, found = Path(os.path.abspath(os.path.expanduser(source))), Pairs()
-    with files.listing_once():
-        if not _collect(root, None, found, _DEEPEST):
+        _add_stated(found, source)
+    elif isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
+        root = Path(os.path.abspath(os.path.expanduser(source)))
+        if not _search(found, root, None, _DEEPEST) or not _are_masks(found.masks):
             return None
-    if not any(map(looks_like_mask, found.masks[:3])):
+        if _split_of(root.name):  # the splits of a set share its class file
+            found.homes.append(root.parent)
+    else:
         return None
-    found.homes += [root, root.parent] if _split_of(root.name) else [root]
+    if list(found.splits) == ["all"]:
+        _split_by_lists(found)
+    elif "all" in found.splits:  # images outside the split folders
+        found.add("train", found.splits.pop("all"))
     return found
 
 
-def _stated(source: Mapping[str, Any]) -> Pairs:
-    folders = [Path(str(source.get(key))).expanduser().absolute() for key in ("images", "masks")]
-    if source.keys() != {"type", "images", "masks"} or not all(map(Path.is_dir, folders)):
+def _add_stated(found: Pairs, source: Mapping[str, Any]) -> None:
+    images, masks = (Path(str(source.get(k))).expanduser().absolute() for k in ("images", "masks"))
+    if source.keys() != {"type", "images", "masks"} or not (images.is_dir() and masks.is_dir()):
         raise SelfsupError(f"{STATED} takes two folders, `images` and `masks`, not {dict(source)}.")
-    found = Pairs(homes=[folders[1], folders[1].parent])
-    pairs, found.orphans = _match(*folders)
-    if not any(pairs.values()):
-        raise SelfsupError(f"No file in {folders[1]} is named like an image in {folders[0]}.")
-    _add_folder(found, folders[0], None, pairs)
-    return found
+    _add_folders(found, images, masks, _match_folders(images, masks), None)
+    if not found.masks:
+        raise SelfsupError(f"No file in {masks} is named like an image in {images}.")
+    found.homes.append(masks.parent)
 
 
 def _split_of(name: str) -> str | None:
@@ -122,168 +106,133 @@ def _split_of(name: str) -> str | None:
 
 
 def _images(folder: Path, deep: bool = True) -> list[Path]:
-    return [path for path in files.files_in(folder, "", deep=deep) if is_image_name(path.name)]
+    return files.files_in(folder, *IMAGE_SUFFIXES, deep=deep)
 
 
-def _collect(home: Path, split: str | None, found: Pairs, depth: int) -> bool:
-    """Add what lies in `home`, if it has masks."""
+def _are_masks(paths: list[str]) -> bool:
+    return any(map(looks_like_mask, paths[:3]))
+
+
+def _search(found: Pairs, home: Path, split: str | None, depth: int) -> bool:
+    """Add the images in and below `home`, if any of them has a mask. Returns whether one has."""
     folders = files.subfolders(home)
-    if _parallel(folders, split, found):
-        found.homes.append(home)
-        return True
-    if _by_suffix(_images(home, deep=False), split, found):
-        found.homes.append(home)
-        bare = [f for f in folders if not depth or not _collect(f, split, found, depth - 1)]
-    else:
-        bare = []
-        for folder in sorted(folders, key=lambda f: not _split_of(f.name)) if depth else ():
-            if len(bare) == _TRIED and not found.splits:
-                return False
-            if not _collect(folder, _split_of(folder.name) or split, found, depth - 1):
-                bare.append(folder)
-        if not depth or len(bare) == len(folders):
+    if not _add_parallel_folders(found, folders, split):
+        has_masks, without_masks = _add_masks_among_images(found, home, split), []
+        for folder in sorted(folders, key=lambda folder: not _split_of(folder.name)):
+            if depth and _search(found, folder, _split_of(folder.name) or split, depth - 1):
+                has_masks = True
+            else:
+                without_masks.append(folder)
+        if not has_masks:
             return False
-        found.homes.append(home)
-    for folder in bare:
-        found.add(_split_of(folder.name) or split, dict.fromkeys(map(str, _images(folder))))
+        for folder in without_masks:
+            found.add(_split_of(folder.name) or split, dict.fromkeys(map(str, _images(folder))))
+    found.homes.append(home)
     return True
 
 
-def _parallel(folders: list[Path], split: str | None, found: Pairs) -> bool:
-    """`images` and `masks`, `train` and `trainannot`, `JPEGImages` and `SegmentationClass`."""
-    of_masks = [folder for folder in folders if _MASK_FOLDER.search(folder.name.lower())]
-    of_images = [
-        folder
-        for folder in folders
-        if folder not in of_masks
-        and (_IMAGE_FOLDER.search(folder.name.lower()) or _split_of(folder.name))
-    ]
-    if all(_split_of(folder.name) for folder in of_images) and any(map(_images, of_masks)):
-        of_images += _only_pictures([f for f in folders if f not in (*of_masks, *of_images)])
-    chosen: dict[Path, tuple[Path, dict[str, str | None], list[str]]] = {}
-    for masks in of_masks:
-        if _NOT_CLASSES.search(masks.name.lower()) or not _images(masks):
-            continue
-        for images in of_images:
-            if _split_of(images.name) == _split_of(masks.name):
-                pairs, orphans = _match(images, masks)
-                best = _count(chosen[images][1]) if images in chosen else 0
-                if _count(pairs) > best and _count(pairs) >= min(len(orphans), len(pairs) / 2):
-                    chosen[images] = masks, pairs, orphans
-    if not chosen:
+def _add_masks_among_images(found: Pairs, home: Path, split: str | None) -> bool:
+    """`a.jpg` beside `a_mask.png`."""
+    if not any(map(MASK_FILE.search, files.look_into(home).files)):
         return False
-    used: set[Path] = set()
-    for images, (masks, pairs, orphans) in chosen.items():
-        if masks not in used:
-            used |= {images, masks}
-            _add_folder(found, images, _split_of(images.name) or split, pairs)
-            found.orphans += orphans
-            found.homes.append(masks)
-    for folder in folders:
-        if folder in of_images and folder not in chosen and _split_of(folder.name):
+    pictures = _images(home, deep=False)
+    masks = [path for path in pictures if MASK_FILE.search(path.name)]
+    images = [path for path in pictures if not MASK_FILE.search(path.name)]
+    pairs, orphans = match(images, home, masks, home)
+    if has_masks := any(pairs.values()):
+        found.add(split, pairs)
+        found.orphans += orphans
+    return has_masks
+
+
+def _add_parallel_folders(found: Pairs, folders: list[Path], split: str | None) -> bool:
+    """`images` and `masks`, `train` and `trainannot`, `JPEGImages` and `SegmentationClass`."""
+    mask_folders = [folder for folder in folders if _MASK_FOLDER.search(folder.name.lower())]
+    if not any(map(_images, mask_folders)):
+        return False
+    image_folders = _image_folders([folder for folder in folders if folder not in mask_folders])
+    matches = {
+        (images, masks): matched
+        for images in image_folders
+        for masks in mask_folders
+        if _split_of(images.name) == _split_of(masks.name)
+        and not _NOT_CLASSES.search(masks.name.lower())
+        and any((matched := _match_folders(images, masks)).pairs.values())
+    }
+    if len(matches) > 1:  # photographs are no rivals of masks
+        matches = {
+            k: m for k, m in matches.items() if _are_masks([*filter(None, m.pairs.values())])
+        }
+    uses = Counter(folder for pair in matches for folder in pair)
+    if rivals := [(str(i), str(m)) for i, m in matches if uses[i] > 1 or uses[m] > 1]:
+        source = f"dict(type='{STATED}', images={rivals[0][0]!r}, masks={rivals[0][1]!r})"
+        raise SelfsupError(
+            f"The images and masks could be {' or '.join(map(' with '.join, rivals))}. Move the "
+            f'folders that are not meant, or state one pair: --cfg-options "data.source={source}"'
+        )
+    if not matches:
+        return False
+    for (images, masks), matched in matches.items():
+        _add_folders(found, images, masks, matched, _split_of(images.name) or split)
+    for folder in (folder for folder in folders if folder not in uses):
+        if folder in image_folders and _split_of(folder.name):
             found.add(_split_of(folder.name), dict.fromkeys(map(str, _images(folder))))
-        elif folder not in used and _images(folder):
+        elif _images(folder):
             found.unused.append(str(folder))
     return True
 
 
-def _only_pictures(folders: list[Path]) -> list[Path]:
-    """`tiles` or `CXR_png`: any name will do where no other folder could hold the images."""
-    folders = [folder for folder in folders if not _DRAWN.search(folder.name.lower())]
-    filled = list(itertools.islice(((f, own) for f in folders if (own := _images(f))), 2))
-    is_alone = len(filled) == 1 and not all(looks_like_mask(str(p)) for p in filled[0][1][:3])
-    return [filled[0][0]] if is_alone else []
+def _image_folders(folders: list[Path]) -> list[Path]:
+    """Those named for images or for a split. The only folder of photographs may have any name."""
+    named = [f for f in folders if _IMAGE_FOLDER.search(f.name.lower()) or _split_of(f.name)]
+    if not all(_split_of(folder.name) for folder in named):
+        return named
+    others = [f for f in folders if f not in named and not _OVERLAYS.search(f.name.lower())]
+    filled = [folder for folder in others if _images(folder)]
+    if len(filled) == 1 and not all(looks_like_mask(str(p)) for p in _images(filled[0])[:3]):
+        return named + filled
+    return named
 
 
-def _count(pairs: Mapping[str, str | None]) -> int:
-    return sum(map(bool, pairs.values()))
-
-
-def _add_folder(
-    found: Pairs, folder: Path, split: str | None, pairs: Mapping[str, str | None]
-) -> None:
-    for image, mask in pairs.items():
-        first, *below = Path(image).relative_to(folder).parts
-        found.add(split or (_split_of(first) if below else None), {image: mask})
-
-
-def _match(image_folder: Path, mask_folder: Path) -> tuple[dict[str, str | None], list[str]]:
-    """The mask of each image, by its place and name or else by its name, and the masks left."""
-    images, masks = _images(image_folder), _images(mask_folder)
+def _match_folders(images: Path, masks: Path) -> Matched:
+    pictures = _images(masks)
     # Cityscapes keeps three more pictures beside each mask.
-    masks = [mask for mask in masks if mask.stem.endswith("_labelIds")] or masks
-
-    def keys(path: Path, folder: Path, mark: re.Pattern[str]) -> list[tuple[Any, ...]]:
-        place, bare = path.parent.relative_to(folder), mark.sub("", path.stem)
-        return [(place, path.stem), (place, bare), (path.stem,), (bare,)]
-
-    pairs: dict[str, str | None] = dict.fromkeys(map(str, images))
-    left = {str(mask): keys(mask, mask_folder, _MASK_MARK) for mask in masks}
-    waiting = {str(image): keys(image, image_folder, _IMAGE_MARK) for image in images}
-    for theirs, ours in ((0, 0), (1, 0), (1, 1), (2, 2), (3, 2), (3, 3)):
-        by_key = _unique((key[theirs], mask) for mask, key in left.items())
-        for key, image in _unique((key[ours], image) for image, key in waiting.items()).items():
-            if key in by_key:
-                pairs[image] = by_key[key]
-                del waiting[image], left[by_key[key]]
-    return pairs, list(left)
+    label_ids = [path for path in pictures if path.stem.endswith("_labelIds")]
+    return match(_images(images), images, label_ids or pictures, masks)
 
 
-def _unique(items: Iterable[tuple[Any, str]]) -> dict[Any, str]:
-    listed = list(items)
-    counts = Counter(key for key, _ in listed)
-    return {key: value for key, value in listed if counts[key] == 1}
+def _add_folders(
+    found: Pairs, images: Path, masks: Path, matched: Matched, split: str | None
+) -> None:
+    """Without a `split`, a subfolder of `images` such as `train` gives it."""
+    for image, mask in matched.pairs.items():
+        first, *below = Path(image).relative_to(images).parts
+        found.add(split or (_split_of(first) if below else None), {image: mask})
+    found.orphans += matched.orphans
+    found.homes.append(masks)
 
 
-def _by_suffix(pictures: list[Path], split: str | None, found: Pairs) -> bool:
-    """`a.jpg` beside `a_mask.png`."""
-    masks = {_MASK_ENDING.sub("", p.stem): str(p) for p in pictures if _MASK_ENDING.search(p.stem)}
-    if not masks:
-        return False
-    pairs: dict[str, str | None] = {}
-    others = []
-    for path in pictures:
-        further = re.sub(r"[-_ ]\d+$", "", path.stem)  # a_mask_1.png
-        if not _MASK_ENDING.search(further):
-            pairs[str(path)] = masks.get(path.stem) or masks.get(_IMAGE_MARK.sub("", path.stem))
-        else:
-            others.append(str(path))
-    if _count(pairs) < len(masks) / 2:
-        return False
-    found.add(split, pairs)
-    found.orphans += sorted(set(others) - set(pairs.values()))
-    return True
-
-
-def _apply_lists(found: Pairs) -> None:
-    """Split by VOC's `ImageSets/Segmentation/train.txt`, or by such lists near the folders."""
-    for folder in (home / name for home in found.homes for name in _LIST_FOLDERS):
-        names = ("train_aug", "trainaug", "train", "trainval"), ("val", "valid"), ("test",)
-        lists = {
-            split: file
-            for split, stems in zip(("train", "val", "test"), names)
-            if (file := next((f for s in stems if (f := folder / f"{s}.txt").is_file()), None))
-        }
+def _find_lists(homes: list[Path]) -> dict[str, Path]:
+    """VOC's `ImageSets/Segmentation/train.txt` and the lists beside it, or such ones nearby."""
+    for folder in (home / name for home in homes for name in _LIST_FOLDERS):
+        lists: dict[str, Path] = {}
+        for split, stems in _LIST_NAMES.items():
+            for file in filter(Path.is_file, (folder / f"{stem}.txt" for stem in stems)):
+                lists.setdefault(split, file)
         if "train" in lists:
-            break
-    else:
+            return lists
+    return {}
+
+
+def _split_by_lists(found: Pairs) -> None:
+    if not (lists := _find_lists(found.homes)):
         return
     everything = found.splits.pop("all")
-    by_stem = _unique((Path(image).stem, image) for image in everything)
-    listed: set[str] = set()
+    by_stem = files.by_stem(map(Path, everything))
+    known = {stem: str(paths[0]) for stem, paths in by_stem.items() if len(paths) == 1}
     for split, file in lists.items():
-        for number, line in found.texts.lines(file):
-            words = line, line.split()[0]
-            stems = [os.path.basename(word.replace("\\", "/")) for word in words]
-            stems += [os.path.splitext(stem)[0] for stem in reversed(stems)]
-            image = next((by_stem[stem] for stem in stems if stem in by_stem), None)
-            if image is None:
-                raise SelfsupError(
-                    f"{file}, line {number}: '{line}' does not name one image of the set. Correct "
-                    "the line, or rename the list to go by the folders alone."
-                )
-            found.add(split, {image: everything[image]})
-            listed.add(image)
+        images = [known[stem] for stem in files.listed_names(file, known, found.texts)]
+        found.add(split, {image: everything[image] for image in images})
     trained = found.splits.get("train", {})
     held = {image for name in ("val", "test") for image in found.splits.get(name, ())}
     found.shared = [image for image in trained if image in held]
@@ -291,5 +240,6 @@ def _apply_lists(found: Pairs) -> None:
         del trained[image]
     if not trained:
         raise SelfsupError(f"{lists['train']} names no image that is not also in val or test.")
-    found.unused += [mask for image, mask in everything.items() if mask and image not in listed]
-    found.add("train", dict.fromkeys(image for image in everything if image not in listed))
+    unlisted = [image for image in everything if image not in trained and image not in held]
+    found.unused += filter(None, map(everything.get, unlisted))
+    found.add("train", dict.fromkeys(unlisted))
