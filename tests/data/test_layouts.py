@@ -295,6 +295,20 @@ def test_what_is_unclear_is_refused_for_training_but_not_for_prediction(tmp_path
         open_splits(DataSettings(source=tmp_path, columns=dict(label="kind")))
 
 
+def test_a_table_that_nothing_calls_labels_is_a_problem_until_it_is_stated(tmp_path):
+    build(tmp_path, "images/#.png", {"cameras.csv": table("file,make", "#.png,$")})
+    assert counts(tmp_path) == {"all": BARE}
+    assert "data.columns=dict(label='make')" in open_dataset(tmp_path, DataSettings()).faults[0]
+    assert counts(tmp_path, columns=dict(label="make")) == {"all": AB}
+
+
+def test_two_lists_of_one_split_are_not_ranked(tmp_path):
+    lists = {"train.txt": table("", "#.png"), "train_2.csv": table("file,label", "#.png,$")}
+    with pytest.raises(SelfsupError, match=r"Several lists could be the train split.*ImageList"):
+        counts(build(tmp_path, "images/#.png", lists))
+    assert counts(tmp_path, columns=dict(label="label")) == {"train": AB}
+
+
 def test_a_name_that_two_files_have_is_not_guessed(tmp_path):
     build(tmp_path, "jpg/t#.jpg tif/t#.tif", {"tags.csv": table("image_name,tags", "t#,$")})
     with pytest.raises(SelfsupError, match=r"could be jpg/t0\.jpg or tif/t0\.tif.*root='FOLDER'"):

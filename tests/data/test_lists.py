@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from selfsup.data.dataset import Dataset
 from selfsup.data.opening import open_splits
-from selfsup.data.readers.lists.read import read_list
+from selfsup.data.readers.lists.read import read_stated_list
+from selfsup.data.readers.lists.table import read_table
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets import labels as tag_sets
 from selfsup.errors import SelfsupError
@@ -19,6 +20,10 @@ from tests.data.pictures import class_names, paths, write_images
 FILES = ["img/a.jpg", "img/my cat.jpg", "img/café.PNG"]
 PLAIN = "img/a.jpg 10\nimg/my cat.jpg 3\nimg/café.PNG 10\n"
 TABLE = "img/a.jpg,10\nimg/my cat.jpg,3\nimg/café.PNG,10\n"
+
+
+def read_list(path, **keys):
+    return read_stated_list(path, None, DataSettings(**keys))
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +67,7 @@ SAME = {
     "crlf": PLAIN.replace("\n", "\r\n"),
     "cr": PLAIN.replace("\n", "\r"),
     "quotes": '"img/a.jpg","10"\n"img/my cat.jpg","3"\n"img/café.PNG","10"\n',
-    "quotes and spaces": "'img/a.jpg' 10\n\"img/my cat.jpg\" 3\n“img/café.PNG” '10'\n",
+    "quotes and spaces": "'img/a.jpg' 10\n\"img/my cat.jpg\" 3\nimg/café.PNG '10'\n",
     "backslashes": PLAIN.replace("img/", ".\\img\\"),
     "decimals": "img/a.jpg 10.0\nimg/my cat.jpg 03\nimg/café.PNG 1.000000e+01\n",
     "label first": "10,img/a.jpg\n3,img/my cat.jpg\n10,img/café.PNG\n",
@@ -71,7 +76,7 @@ SAME = {
     "10,img/café.PNG,7,x\n",
     **{
         encoding: ("path,label\r\n" + TABLE).encode(encoding)
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+        for encoding in ("utf-8-sig", "utf-16", "utf-32", "cp1252")
     },
 }
 
@@ -162,7 +167,15 @@ def test_several_labels(read, content, classes, labels):
         ("img/a.jpg 1 0\nimg/b.jpg 1 0 1\n", "line 2: .*more cells"),
         ("f,x,y\nimg/a.jpg,NaN,0\nimg/b.jpg,1,0\n", "line 2: 'NaN' is not 1"),
         ("img/a.jpg,cat,12\nimg/b.jpg,dog,7\n", "line 1: cannot tell which of 'cat', '12'"),
-        ("img/a.jpg,1\nimg/b.jpg,1\nx,y.jpg,2\n", "line 3: 'x' is not an image"),
+        ("img/a.jpg,1\nimg/b.jpg,1\nx,y.jpg,2\n", "line 3: .*more cells.*Quote"),
+        ("img/a.jpg 1\n“img/b.jpg” 2\n", "line 2: '“img/b.jpg”' is not an image"),
+        ("img/a.jpg cat\nimg/b.jpg “cat”\n", "line 2: '“cat”' .* 'cat' on line 1"),
+        ("```\nimg/a.jpg,1\nimg/b.jpg,2\n```\n", "line 4: '```' is not an image"),
+        ('id,label\nimg/a,"cat\nimg/b,dog', "line 2: a quote"),
+        ("id,label\nnowhere/a,1\n", "line 2: cannot find 'nowhere/a'.*root="),
+        ("file,image\nimg/a.jpg,img/b.jpg\n", "line 2: cannot tell which cell .*path='file'"),
+        ("img/a,1,0\nimg/b.jpg,0,1\n", "line 1: 'img/a' is not an image"),
+        ("x,y.jpg\n", "line 1: cannot find 'y.jpg'"),
         ("img/a.jpg,1\nTotal,1\n", "line 2: 'Total' is not an image"),
         ("id,label\nimg/a,1\nid,label\nimg/b,2\nTotal,3\n", "line 5: 'Total' is not an image"),
         ("f,labels\nimg/a.jpg,cat;dog\nimg/b.jpg,Cat\n", "line 3: 'Cat' .* 'cat' on line 2"),
@@ -171,7 +184,7 @@ def test_several_labels(read, content, classes, labels):
         ("img/a.jpg 1\nimg/b.jpg 1\nimg/a.jpg 2\n", "line 3: .*another label on line 1.*separator"),
         ("f,label,split\nimg/a.jpg,1,train\nimg/b.jpg,1,dev2\n", "line 3: the split 'dev2'"),
         ("\nnowhere/a.jpg 1\n", "line 2: cannot find 'nowhere/a.jpg'.*root="),
-        ("path,label\n", "line 1: neither"),
+        ("path,label\n", "has a header and no rows"),
         ("\n\n", "is empty"),
         (b"PK\x03\x04\0\0\0\0\0\0", "neither an image nor a text file"),
     ],
@@ -233,6 +246,8 @@ def test_a_column_that_says_one_split_for_all_is_no_split(layout, title, cell):
     ("content", "columns", "expected"),
     [
         ("x img/a.jpg\ny img/b.jpg", dict(path=1, label=0), "xy"),
+        ("x img/a.jpg 7\ny img/b.jpg 8", dict(path=1, label=0), "xy"),
+        ("file,image\nimg/c.jpg,img/a.jpg\nimg/c.jpg,img/b.jpg", dict(path="image"), None),
         ("img/a.jpg 7 x 2\nimg/b.jpg 8 y 2", dict(label=2), "xy"),
         ("f,label,Tree Kind\nimg/a.jpg,1,x\nimg/b.jpg,1,y", dict(label="tree_kind"), "xy"),
         ("f,label\nimg/a.jpg,1\nimg/b.jpg,2", dict(label=None), None),
@@ -273,6 +288,7 @@ def test_a_table_that_is_partly_filled_in_is_a_labelled_set(layout, root):
     assert class_names(found.splits["all"]) == ["x", "y"] and "1 of 3" in found.notes[0]
     assert paths(found.splits["unlabelled"], root) == ["img/a.jpg"]
     assert layout('path,label\nimg/a.jpg,""\nimg/b.jpg,\n').splits["all"].labels is None
+    assert class_names(layout("id,label\nimg/a,x\nimg/b\nimg/c\nimg/b").splits["all"]) == ["x"]
     held = layout("f,label,split\nimg/a.jpg,,val\nimg/b.jpg,x,val\nimg/c.jpg,x,train").splits
     assert {name: len(part) for name, part in held.items()} == {"train": 1, "val": 1}
 
@@ -288,11 +304,46 @@ def test_an_encoding_other_than_utf8_is_named_and_can_be_stated(layout):
             layout(text, encoding=encoding)
 
 
-@pytest.mark.parametrize("on_disk", ["cafe\u0301.png", "caf\udce9.png"])
-def test_names_as_other_systems_spell_them(tmp_path, on_disk):
-    write_images(tmp_path, [on_disk])
-    (tmp_path / "list.txt").write_bytes("café.png 1".encode("cp1252"))
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_byte_order_mark_is_stated(layout, root, encoding):
+    with pytest.raises(SelfsupError, match=r"list\.txt.*data\.encoding"):
+        layout(TABLE.encode(encoding))
+    assert paths(layout(TABLE.encode(encoding), encoding=encoding).splits["all"], root) == FILES
+
+
+def test_utf8_goes_before_any_other_encoding(layout):
+    for encoding in (None, "gbk"):
+        found = layout("file,label\nimg/a.jpg,猫\nimg/b.jpg,犬\n", encoding=encoding)
+        assert found.classes == ("犬", "猫")
+
+
+def test_accents_as_macos_stores_them(tmp_path):
+    write_images(tmp_path, ["the\u0301/cafe\u0301.png"])
+    (tmp_path / "list.txt").write_bytes("thé/café.png 1".encode("cp1252"))
     assert read_list(str(tmp_path / "list.txt")).splits["all"].load(0).shape == (16, 24, 3)
+
+
+def test_a_file_whose_name_is_not_utf8_is_not_guessed(tmp_path):
+    write_images(tmp_path, ["caf\udce9.png"])
+    (tmp_path / "list.txt").write_bytes("café.png 1".encode("cp1252"))
+    with pytest.raises(SelfsupError, match=r"cannot find 'café\.png'"):
+        read_list(str(tmp_path / "list.txt"))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a"])
+@pytest.mark.parametrize("separator", ",;\t ")
+def test_any_table_reads_to_a_header_and_numbered_rows(tmp_path, name, separator):
+    text = f"Ages\n\nscan,age\n{name},2.5\n\n{name},40\n".replace(",", separator)
+    (tmp_path / "ages.csv").write_text(text, "utf-8-sig")
+    assert list(read_table(tmp_path / "ages.csv").records()) == [
+        (4, {"scan": name, "age": "2.5"}),
+        (6, {"scan": name, "age": "40"}),
+    ]
+
+
+def test_a_quoted_name_may_hold_a_separator(read, root):
+    assert paths(read('"x,y.jpg"\n'), root) == ["x,y.jpg"]
+    assert paths(read('"img/my cat"\nimg/a\n'), root) == ["img/my cat.jpg", "img/a.jpg"]
 
 
 def test_many_tags_take_memory_only_where_they_are_given(tmp_path, monkeypatch):
@@ -365,7 +416,7 @@ def test_a_split_may_happen_to_have_one_label_an_image(layout):
 
 def test_the_size_limit_is_checked_first(layout):
     with pytest.raises(SelfsupError, match="max_annotation_mb"):
-        layout(PLAIN * 100, max_mb=0.001)
+        layout(PLAIN * 100, max_annotation_mb=0.001)
 
 
 def test_imagenet_style_lists_beside_their_folders(tmp_path):

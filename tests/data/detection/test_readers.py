@@ -376,11 +376,23 @@ def test_voc_fractions_difficult_parts_and_degenerate_boxes(tmp_path):
     assert (found.dropped, found.classes) == (2, CLASSES)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_encodings(encoding, tmp_path):
     text = "\n" + voc_xml(TRAIN[0]).replace("blue", "bléu")
     (tmp_path / "img.xml").write_bytes(text.encode(encoding))
     assert open_detection(tmp_path, "all").classes == ("bléu", "red")
+
+
+@pytest.mark.parametrize(
+    ("declared", "encoding"), [("", "cp1252"), ('<?xml version="1.0" encoding="gbk"?>', "gbk")]
+)
+def test_xml_in_an_encoding_that_must_be_stated(declared, encoding, tmp_path):
+    text = declared + voc_xml(TRAIN[0]).replace("blue", "bléu")
+    (tmp_path / "img.xml").write_bytes(text.encode(encoding))
+    with pytest.raises(SelfsupError, match=r"img\.xml, line \d.*data\.encoding"):
+        open_detection(tmp_path, "all")
+    settings = DataSettings(encoding=encoding)
+    assert open_detection(tmp_path, "all", settings).classes == ("bléu", "red")
 
 
 def test_names_that_look_alike_are_one_class(tmp_path):

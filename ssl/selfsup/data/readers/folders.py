@@ -23,7 +23,6 @@ from selfsup.data.readers.masks.mask_files import looks_like_mask
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 
-NO_CLASSES = "are not taken for classes"
 _OF_MASKS = "in a folder of masks"
 
 # Up to this share, images beside the class folders are strays, such as a cover picture.
@@ -174,7 +173,7 @@ class _Scan:
         subjects = all(map(_OF_ONE_SUBJECT.fullmatch, folders))
         if subjects or all(map(_PART.fullmatch, folders)) or self._share_masks(tree):
             notes.append(
-                f"Folders such as {os.path.join(tree.root, folders[0])} {NO_CLASSES}. "
+                f"Folders such as {os.path.join(tree.root, folders[0])} are not taken for classes. "
                 f"If they are, state: {line_to_paste(label=level)}"
             )
             groups = np.repeat(list(map(names.group_number, folders)), counts)

@@ -45,7 +45,7 @@ def with_stated_levels(layout: Dataset, stated: Stated) -> Dataset:
 
 
 def with_class_folders(layout: Dataset, root: str) -> Dataset:
-    """For a set with masks in each of `benign/` and `malignant/`: those are its classes."""
+    """Label a mask set by its top folders, such as `benign/` and `malignant/`."""
 
     def top(path: str) -> str:
         folders = os.path.relpath(path, root).split("/")[:-1]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from selfsup.data.dataset import HELD_OUT, UNSPLIT, Dataset
 from selfsup.data.images import FileSet
 from selfsup.data.readers import files
 from selfsup.data.readers.joins import labelled_by, split_by
+from selfsup.data.readers.lists.cells import LABEL_TITLES
+from selfsup.data.readers.lists.columns import UnclearLabel
 from selfsup.data.readers.lists.places import Places
-from selfsup.data.readers.lists.read import as_split, open_list, read_table
-from selfsup.data.readers.lists.stated import Stated, checked, fits, listed, named_columns
-from selfsup.data.readers.lists.table import NoList, Table, has_ending
-from selfsup.data.readers.lists.titles import LABEL_TITLES
+from selfsup.data.readers.lists.read import as_split, table_dataset
+from selfsup.data.readers.lists.stated import Stated, checked, fits, line_to_paste, named_columns
+from selfsup.data.readers.lists.table import NoList, Table, has_suffix
 from selfsup.data.readers.texts import Texts
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
@@ -29,6 +31,7 @@ _KNOWN: dict[str, dict[str, Any]] = {
     "val_annotations": dict(path=0, label=1),  # Tiny ImageNet
     "list_eval_partition": dict(path=0, split=1, val=1, test=2),  # CelebA
 }
+_OF_LABELS = re.compile(r"label|metadata|ground.?truth", re.I)
 _OUTPUTS = re.compile(r"submission|prediction|^classes$|^LOC_.*_solution$", re.I)
 _TABLES = (*names.TABLE_SUFFIXES, ".parquet")
 _UNREAD = (".xlsx", ".xls", ".ods", ".mat")
@@ -43,6 +46,10 @@ def _stem(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
+def _has_usual_name(path: str) -> bool:
+    return _stem(path) in _KNOWN or bool(names.split_name(_stem(path)))
+
+
 def find_tables(root: str, suffixes: tuple[str, ...] = _TABLES) -> list[str]:
     """Those beside the images' folders, in folders such as `meta/`, and in each split's own."""
     homes = [root]
@@ -51,22 +58,91 @@ def find_tables(root: str, suffixes: tuple[str, ...] = _TABLES) -> list[str]:
     for name in files.look_into(last := homes[-1]).folders:
         if names.is_table_folder(name) or names.is_image_folder(name) or names.split_word(name):
             homes.append(os.path.join(last, name))
-        if names.is_table_folder(name):
+        if names.is_table_folder(name):  # Kaggle unpacks to `meta/meta/`
             homes.append(os.path.join(last, name, name))
     found = []
-    for home in dict.fromkeys(homes):
+    for home in homes:
         listed = files.look_into(home).files
         tables = [n for n in listed if n.lower().endswith(suffixes) and not names.is_paper(n)]
-        captioned = {_stem(name) for name in listed if has_ending(name)} if tables else set()
+        captioned = {_stem(name) for name in listed if has_suffix(name)} if tables else set()
         tables = [name for name in tables if _stem(name) not in captioned]
         if len(tables) > _MOST_IN_A_FOLDER:
-            tables = [n for n in tables if _stem(n) in _KNOWN or names.split_name(_stem(n))]
+            tables = list(filter(_has_usual_name, tables))
         found += [os.path.join(home, name) for name in tables]
     return found
 
 
-def _fits(table: Table, stated: Stated) -> bool:
-    return bool(named_columns(stated)) and table.width > 1 and fits(table, stated)
+class _TableFile:
+    """A table that lies in a set's folder.
+
+    Attributes:
+        split: The split that its name says. `train/metadata.csv` only labels its folder.
+        is_stated: It has the columns that `data.columns` names.
+        dataset: What it reads as alone, after `read`. Empty if there is an `error`.
+    """
+
+    def __init__(self, path: str, settings: DataSettings) -> None:
+        self.path, self.stem, self.settings = path, _stem(path), settings
+        self.dataset, self.stated = Dataset("", {}), checked(settings.columns)
+        self.table: Table | None = None
+        self.error: SelfsupError | None = None
+        self.split = names.split_name(self.stem) or names.split_word(self.stem)
+        is_of_all = {"train", "test"} <= set(re.split(r"[^a-z]+", self.stem.lower()))
+        in_split = names.split_name(os.path.basename(os.path.dirname(path)))
+        if is_of_all or (in_split and self.stem in _KNOWN):
+            self.split = None
+        self.places = Places(path, None, Texts.of(settings), urls=False)
+        try:
+            self.table = self.places.open({**self.stated, **_KNOWN.get(self.stem, {})})
+        except SelfsupError as error:  # any text may lie about, such as a log
+            is_list = not path.endswith(".txt") or _has_usual_name(path)
+            self.error = error if is_list else NoList(str(error))
+        self.is_stated = self._has(self.stated)
+
+    def _has(self, stated: Stated) -> bool:
+        table = self.table
+        return bool(table and named_columns(stated) and table.width > 1 and fits(table, stated))
+
+    def has_title(self, *titles: str) -> bool:
+        return bool(self.table and self.table.titled(titles))
+
+    @property
+    def says_labels(self) -> bool:
+        """Whether the user, its name or its header says that it holds labels."""
+        is_named = self.stem in _KNOWN or bool(_OF_LABELS.search(self.stem))
+        return self.is_stated or is_named or self.has_title(*LABEL_TITLES)
+
+    def read(self, another_is_stated: bool) -> None:
+        if self.table is None:
+            return
+        stated = self.stated
+        if named_columns(stated) and not self.is_stated:  # it may still list a split
+            shared = {r: stated.get(r) for r in ("path", "group") if another_is_stated}
+            stated = {role: name for role, name in shared.items() if self._has({role: name})}
+            stated |= {"label": None} if another_is_stated and "label" in self.stated else {}
+        stated = _KNOWN.get(self.stem, {}) | stated
+        read = partial(table_dataset, self.table, self.places, max_pixels=self.settings.max_pixels)
+        try:
+            try:
+                self.dataset = read(stated)
+            except UnclearLabel:
+                if self.split != "test":
+                    raise
+                # A competition's test table has the other columns, without the answers.
+                self.dataset = read(stated | {"label": None})
+        except SelfsupError as error:
+            if self.is_stated:
+                raise UnclearTable(str(error)) from None
+            self.error = error
+        # Roboflow writes a column for each class, also where every image has exactly one.
+        for name, images in self.dataset.splits.items() if self.stem == "_classes" else ():
+            flags = images.labels
+            if flags is not None and flags.ndim == 2 and (np.abs(flags).sum(axis=1) == 1).all():
+                self.dataset.splits[name] = images.relabelled(flags.argmax(axis=1), images.classes)
+
+
+def _open_tables(root: str, settings: DataSettings) -> list[_TableFile]:
+    return [_TableFile(p, settings) for p in find_tables(root) if not _OUTPUTS.search(_stem(p))]
 
 
 def has_stated_table(root: Any, settings: DataSettings) -> bool:
@@ -74,230 +150,134 @@ def has_stated_table(root: Any, settings: DataSettings) -> bool:
     stated = checked(settings.columns)
     if not (stated.get("label") and isinstance(root, str | os.PathLike) and os.path.isdir(root)):
         return False
-    return bool(_Tables(os.fspath(root), settings).fitting())
-
-
-@dataclass
-class _Tables:
-    """The tables of one folder.
-
-    Attributes:
-        read: Those that name images, as each reads alone.
-        failed: Why the others do not read.
-        titled: Those whose name or header says that they hold labels.
-        parted: Those with a column titled `split`.
-    """
-
-    root: str
-    settings: DataSettings
-    read: dict[str, Dataset] = field(default_factory=dict)
-    failed: dict[str, SelfsupError] = field(default_factory=dict)
-    titled: set[str] = field(default_factory=set)
-    parted: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.stated = checked(self.settings.columns)
-        self.paths = [path for path in find_tables(self.root) if not _OUTPUTS.search(_stem(path))]
-
-    def _open(self, path: str, stated: Stated) -> tuple[Table, Places]:
-        places = Places(path, None, Texts.of(self.settings), urls=False)
-        return open_list(places, stated), places
-
-    def fitting(self) -> list[str]:
-        found = []
-        for path in self.paths if named_columns(self.stated) else ():
-            try:
-                found += [path] if _fits(self._open(path, self.stated)[0], self.stated) else []
-            except SelfsupError:
-                continue  # said when it is read
-        return found
-
-    def load(self, fitting: list[str]) -> None:
-        for path in self.paths:
-            try:
-                self.read[path] = self._read(path, fitting)
-            except SelfsupError as error:
-                if path in fitting:
-                    raise UnclearTable(str(error)) from None
-                self.failed[path] = error
-
-    def _read(self, path: str, fitting: list[str]) -> Dataset:
-        stated = _KNOWN.get(_stem(path), {})
-        if path in fitting or not named_columns(self.stated):
-            stated = {**stated, **self.stated}
-        try:
-            table, places = self._open(path, stated)
-        except SelfsupError as error:  # any text may lie about, such as a log
-            is_list = not path.endswith(".txt") or names.split_name(_stem(path))
-            raise error if is_list else NoList(str(error)) from None
-        if fitting and path not in fitting:  # it may still list a split
-            own = {r: n for r in ("path", "group") for n in listed(self.stated.get(r))}
-            stated = {**stated, **{r: n for r, n in own.items() if _fits(table, {r: n})}}
-            stated |= {"label": None} if "label" in self.stated else {}
-        if path in fitting or _stem(path) in _KNOWN or {*table.titles} & {*LABEL_TITLES}:
-            self.titled.add(path)
-        if "split" in table.titles:
-            self.parted.add(path)
-        try:
-            layout = read_table(table, places, stated, self.settings.max_pixels)
-        except SelfsupError as error:
-            if _split_of(path) != "test" or "is the label" not in str(error):
-                raise
-            # A competition's test table has the other columns, without the answers.
-            layout = read_table(table, places, {**stated, "label": None}, self.settings.max_pixels)
-        return _one_label(layout) if _stem(path) == "_classes" else layout
-
-
-def _one_label(layout: Dataset) -> Dataset:
-    """Roboflow writes a column for each class, also where an image has exactly one."""
-    for name, images in layout.splits.items():
-        flags = images.labels
-        if flags is not None and flags.ndim == 2 and (np.abs(flags).sum(axis=1) == 1).all():
-            layout.splits[name] = images.relabelled(flags.argmax(axis=1), images.classes)
-    return layout
-
-
-def _split_of(path: str) -> str | None:
-    """The split that a list's name says. A table inside a split's folder only labels that."""
-    stem, folder = _stem(path), os.path.basename(os.path.dirname(path))
-    word = names.split_name(stem) or names.split_word(stem)
-    is_of_all = {"train", "test"} <= set(re.split(r"[^a-z]+", stem.lower()))
-    return None if is_of_all or (names.split_name(folder) and stem in _KNOWN) else word
-
-
-def _is_complete(layout: Dataset) -> bool:
-    train = layout.splits.get("train")
-    if train is None or train.labels is None:
-        return False
-    held = (layout.splits[name].labels for name in HELD_OUT if name in layout.splits)
-    return any(labels is not None and np.isin(labels, train.labels).any() for labels in held)
+    return any(table.is_stated for table in _open_tables(os.fspath(root), settings))
 
 
 def with_tables(root: str, folders: Dataset, settings: DataSettings) -> Dataset:
-    """Lists of splits and tables of labels say more than the folders do."""
-    tables = _Tables(root, settings)
-    fitting = tables.fitting()
-    if named_columns(tables.stated) and not fitting and settings.val_source is None:
-        tables.load([])
-        why = next((str(e) for e in tables.failed.values() if "data.columns" not in str(e)), "")
+    """The set that `folders` found, with the splits and labels that its tables give."""
+    columns, is_complete = named_columns(checked(settings.columns)), _is_complete(folders)
+    tables = _open_tables(root, settings) if columns or not is_complete else []
+    any_stated = any(table.is_stated for table in tables)
+    if columns and not any_stated and settings.val_source is None:
+        found = [str(table.error or table.path) for table in tables[:8]]
         raise UnclearTable(
-            f"No table in {root} has the columns {named_columns(tables.stated)} that data.columns "
-            f"names. Its tables: {', '.join(tables.paths[:8]) or 'none'}. {why}".strip()
+            f"No table in {root} has the columns {columns} that data.columns names. Its tables: "
+            f"{', '.join(found) or 'none'}"
         )
-    layout, chosen = folders, []
-    if fitting or not _is_complete(folders):
-        tables.load(fitting)
-        lists = _cub_lists(tables) or _split_lists(tables)
-        labels = _label_tables(tables, folders, bool(fitting), lists)
-        if labels:
-            layout = labelled_by(folders, labels)
-        if lists:
-            layout = split_by(layout, lists)
-        chosen = [path for part in (*labels, *lists) for path in part.used]
-    _name_the_rest(layout, tables, chosen)
-    return layout
+    if is_complete and not any_stated:
+        tables = []
+    for table in tables:
+        table.read(any_stated)
+    lists = _cub_lists(tables, settings) or _split_lists(tables)
+    is_labelled = any(own.classes and "train" in own.splits for own in lists)
+    labels = [] if is_labelled else _label_tables(tables, folders)
+    dataset = labelled_by(folders, labels) if labels else folders
+    dataset = split_by(dataset, lists) if lists else dataset
+    _note_unused(root, dataset, tables)
+    return dataset
 
 
-def _choose(paths: list[str]) -> list[str]:
-    """Of several tables for one job, those with the usual name for it."""
-    usual = [p for p in paths if _stem(p) in _KNOWN or names.split_name(_stem(p))]
-    return usual or paths
+def _is_complete(folders: Dataset) -> bool:
+    """Whether class folders label both `train/` and a held-out split."""
+    train = folders.splits.get("train")
+    if train is None or train.labels is None:
+        return False
+    held = (folders.splits[name].labels for name in HELD_OUT if name in folders.splits)
+    return any(labels is not None and np.isin(labels, train.labels).any() for labels in held)
 
 
-def _split_lists(tables: _Tables) -> list[Dataset]:
-    by_split: dict[str, list[str]] = {}
-    for path in tables.paths:
-        error = tables.failed.get(path)
-        if (split := _split_of(path)) and (not isinstance(error, NoList) or _stem(path) == "train"):
-            by_split.setdefault(split, []).append(path)
-    if len(by_split) == 1:  # `train_small.txt` alone is someone's selection, and no split
-        ((split, paths),) = by_split.items()
-        bare = [p for p in paths if p in tables.read and not tables.read[p].classes]
-        if bare == paths and not any(names.split_name(_stem(path)) for path in paths):
-            by_split = {}
+def _meant(tables: list[_TableFile]) -> list[_TableFile]:
+    """Of several tables for one job: the stated one, else the one with the usual name for it."""
+    tables = [table for table in tables if table.is_stated] or tables
+    usual = [table for table in tables if _has_usual_name(table.path)]
+    loses_labels = any(t.dataset.classes for t in tables) > any(t.dataset.classes for t in usual)
+    return usual if usual and not loses_labels else tables
+
+
+def _split_lists(tables: list[_TableFile]) -> list[Dataset]:
+    by_split: dict[str, list[_TableFile]] = defaultdict(list)
+    for table in tables:
+        if table.split and (table.stem == "train" or not isinstance(table.error, NoList)):
+            by_split[table.split].append(table)
+    found = [table for own in by_split.values() for table in own]
+    is_named = any(t.error or t.dataset.classes or _has_usual_name(t.path) for t in found)
+    if len(by_split) < 2 and not is_named:  # `train_small.txt` alone is a selection, not a split
+        parted = [t.dataset for t in tables if len(t.dataset.splits) > 1 and not t.dataset.classes]
+        return parted if len(parted) == 1 else []  # a table of only names and their splits
     if "trainval" in by_split:
         by_split.setdefault("train", by_split.pop("trainval"))
     lists = []
-    for split, paths in by_split.items():
-        paths = _choose([p for p in paths if p in tables.titled] or paths)
-        if len(paths) > 1 and all(path in tables.read for path in paths):
-            paths = [p for p in paths if tables.read[p].classes] or paths
-        if len(paths) > 1:
-            source = f"dict(type='ImageList', path=dict({split}={paths[0]!r}, ...))"
+    for split, own in by_split.items():
+        table, *rivals = _meant(own)
+        if rivals:
+            paths = ", ".join(each.path for each in [table, *rivals[:5]])
+            source = f"dict(type='ImageList', path=dict({split}={table.path!r}, ...))"
             raise UnclearTable(
-                f"Several lists could be the {split} split: {', '.join(paths[:6])}. Name one for "
-                f'each split: --cfg-options "data.source={source}"'
+                f"Several lists could be the {split} split: {paths}. Name one for each split: "
+                f'--cfg-options "data.source={source}"'
             )
-        if paths[0] in tables.failed:
-            every = " and ".join(own[0] for own in by_split.values())
-            raise UnclearTable(
-                f"{tables.failed[paths[0]]}\nThis set is read by {every}. To go by the folders "
-                "alone, rename the lists."
-            )
-        lists.append(as_split(tables.read[paths[0]], split))
-    if not lists:  # a table of nothing but names and their splits
-        parted = [own for own in tables.read.values() if len(own.splits) > 1 and not own.classes]
-        return parted if len(parted) == 1 else []
+        if table.error:
+            raise UnclearTable(f"{table.error}\nTo go by the folders alone, rename the lists.")
+        lists.append(as_split(table.dataset, split))
     return lists
 
 
-def _cub_lists(tables: _Tables) -> list[Dataset]:
+def _cub_lists(tables: list[_TableFile], settings: DataSettings) -> list[Dataset]:
     """CUB-200 numbers its images in one file, and marks those for training in another."""
-    found = {os.path.basename(path): path for path in tables.paths}
+    found = {os.path.basename(table.path): table.path for table in tables}
     paths = [found[name] for name in ("images.txt", "train_test_split.txt") if name in found]
     if len(paths) < 2:
         return []
-    texts, root = Texts.of(tables.settings), os.path.join(os.path.dirname(paths[0]), "images")
-    rows = ([line.partition(" ")[::2] for _, line in texts.lines(path)] for path in paths)
-    images, marks = map(dict, rows)
+    texts, root = Texts.of(settings), os.path.join(os.path.dirname(paths[0]), "images")
+    images, marks = (dict(line.partition(" ")[::2] for _, line in texts.lines(p)) for p in paths)
     splits: dict[str, Any] = {
         split: FileSet([name for n, name in images.items() if marks.get(n) == mark], root)
         for split, mark in (("train", "1"), ("test", "0"))
     }
-    return [Dataset("list files", splits, watched=paths, used=dict.fromkeys(paths, "lists"))]
+    return [Dataset("list files", splits, used=dict.fromkeys(paths, "lists"))]
 
 
-def _label_tables(
-    tables: _Tables, folders: Dataset, stated: bool, lists: list[Dataset]
-) -> list[Dataset]:
-    """At most one from each folder."""
-    if any(own.classes and "train" in own.splits for own in lists):
-        return []
-    images = sum(map(len, folders.splits.values()))
-    by_folder: dict[str, list[str]] = {}
-    for path, layout in tables.read.items():
-        is_sure = stated or _stem(path) in _KNOWN or bool(layout.splits.keys() & {*HELD_OUT})
-        covers = 2 * sum(map(len, layout.splits.values())) >= images
-        is_likely = not folders.classes and (covers or path in tables.titled)
-        if layout.classes and not _split_of(path) and (is_sure or is_likely):
-            by_folder.setdefault(os.path.dirname(path), []).append(path)
-    chosen = [_choose([p for p in own if p in tables.titled] or own) for own in by_folder.values()]
-    for paths in chosen:
-        if len(paths) > 1:
-            problem = f"Several tables could hold the labels: {', '.join(paths[:6])}."
-            folders.faults.append(f"{problem} Give one of them as the data.")
-            folders.notes.append(folders.faults[-1])
-    return [tables.read[paths[0]] for paths in chosen if len(paths) == 1]
+def _label_tables(tables: list[_TableFile], folders: Dataset) -> list[Dataset]:
+    """At most one from each folder. Beside class folders, a title `label` is not enough."""
+    by_folder: dict[str, list[_TableFile]] = defaultdict(list)
+    for table in tables:
+        has_splits = bool(table.dataset.splits.keys() & {*HELD_OUT})
+        is_sure = table.is_stated or table.stem in _KNOWN or has_splits
+        counts = is_sure or (table.says_labels and not folders.classes)
+        if counts and table.dataset.classes and not table.split:
+            by_folder[os.path.dirname(table.path)].append(table)
+    chosen = list(map(_meant, by_folder.values()))
+    for own in chosen:
+        if len(own) > 1:
+            paths = ", ".join(table.path for table in own[:6])
+            _add_fault(folders, f"Several tables could hold the labels: {paths}. Give one as data.")
+    return [own[0].dataset for own in chosen if len(own) == 1]
 
 
-def _name_the_rest(layout: Dataset, tables: _Tables, chosen: list[str]) -> None:
-    layout.watched += [*tables.paths, *{os.path.dirname(path) for path in tables.paths}]
-    rest = find_tables(tables.root, (*_TABLES, *_UNREAD))
-    rest = [path for path in rest if path not in chosen]
-    for path in rest:
-        error = tables.failed.get(path)
-        may_label = not layout.classes and (not path.endswith(".txt") or path in tables.titled)
-        if isinstance(error, NoList):
-            layout.unused[path] = "a table or text that names no image of this set"
-        elif error and (may_label or (path in tables.parted and UNSPLIT in layout.splits)):
-            layout.unused[path] = "a table that is not clear"
-            layout.faults.append(f"Not used: {error}")
-            layout.notes.append(layout.faults[-1])
-    if rest:
+def _add_fault(dataset: Dataset, text: str) -> None:
+    dataset.faults.append(text)
+    dataset.notes.append(text)
+
+
+def _note_unused(root: str, dataset: Dataset, tables: list[_TableFile]) -> None:
+    dataset.watched += [p for path in find_tables(root) for p in (path, os.path.dirname(path))]
+    for table in (table for table in tables if table.path not in dataset.used):
+        may_label = not dataset.classes and (table.says_labels or not table.path.endswith(".txt"))
+        may_split = table.has_title("split") and UNSPLIT in dataset.splits
+        if isinstance(table.error, NoList):
+            dataset.unused[table.path] = "a table or text that names no image of this set"
+        elif table.error and (may_label or may_split):
+            dataset.unused[table.path] = "a table that is not clear"
+            _add_fault(dataset, f"Not used: {table.error}")
+        elif table.table and table.dataset.classes and not (dataset.classes or table.says_labels):
+            example = line_to_paste(label=table.table.key(table.table.width - 1))
+            advice = f"If it holds the labels, name their column, as in: {example}"
+            _add_fault(dataset, f"Not used: {table.path}. {advice}")
+    if rest := [p for p in find_tables(root, (*_TABLES, *_UNREAD)) if p not in dataset.used]:
         more = f" and {len(rest) - 6:,} more" if len(rest) > 6 else ""
-        layout.notes.append(
+        dataset.notes.append(
             f"Tables that are not used: {', '.join(rest[:6])}{more}. To read one, give it as the "
             "data" + (", saved as CSV." if any(p.endswith(_UNREAD) for p in rest) else ".")
         )
-    if chosen and UNSPLIT in layout.splits:
-        layout.kind = "images with a table"
+    if dataset.partial and UNSPLIT in dataset.splits:
+        dataset.kind = "images with a table"

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from selfsup.data.readers.files import peek
 from selfsup.data.readers.texts import Texts
 from selfsup.errors import SelfsupError
 
-_DECLARED = re.compile(rb"\s*<\?xml[^>]*encoding=[\"'](?!(?i:utf|unicode))([\w.-]+)")
-
 
 def parse_xml(path: Path, texts: Texts) -> Element:
+    """The root element, with tags in lower case. `data.encoding` overrides the declared one."""
+
     def refuse(*_: object) -> None:
         raise SelfsupError(f"{path} declares XML entities, which are not expanded. Remove them.")
 
@@ -24,14 +22,11 @@ def parse_xml(path: Path, texts: Texts) -> Element:
     parser.EndElementHandler = lambda tag: builder.end(tag.split(":")[-1].lower())
     parser.CharacterDataHandler = builder.data
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
-    declared = _DECLARED.match(peek(path, 200))
-    text = texts.text(path, declared[1].decode() if declared else None)
-    blank_lines = text.count("\n", 0, len(text) - len(text.lstrip()))
     try:
-        parser.Parse(text.lstrip(), True)
-    except expat.ExpatError as error:
+        parser.Parse(texts.text(path) if texts.encoding else texts.raw(path), True)
+    except (expat.ExpatError, ValueError, LookupError) as error:
         raise SelfsupError(
-            f"{path}, line {error.lineno + blank_lines}: not valid XML "
-            f"({expat.ErrorString(error.code)}). Fix it or export it again."
+            f"{path}, line {parser.ErrorLineNumber}: not valid XML ({error}). Fix it or export it "
+            "again. If it is not in UTF-8, set data.encoding, such as cp1252 or gbk."
         ) from None
     return builder.close()

@@ -6,8 +6,19 @@ import re
 import unicodedata
 
 PADDING = " \t\r\n\xa0\ufeff\u200b\u200e\u200f\u202f\u3000\x1a"
-QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 ABSENT, PRESENT, IGNORED, BLANK = 0, 1, -1, -2
+
+# Column titles, as `title` spells them. Of several label columns, the first here is read.
+PATH_TITLES = (
+    *("path", "file", "filename", "filepath", "filepaths", "fname", "image", "imagepath"),
+    *("imagename", "imagefile", "imageid", "img", "imgpath", "imgname", "photo", "picture"),
+    "video",
+)
+LABEL_TITLES = (
+    *("label", "labels", "class", "classname", "labelname", "category", "categoryname"),
+    *("target", "classid", "labelid", "categoryid", "classindex", "classes", "tags"),
+)
+KNOWN_TITLES = {*PATH_TITLES, *LABEL_TITLES, "id", "name"}
 
 _MISSING = {"", "-", "--", "–", "—", "?", "n/a", "#n/a", "na", "nan", "null", "<na>", "\\n"}
 _FLAGS = {
@@ -30,7 +41,7 @@ class BadCell(Exception):
 def clean(cell: str) -> str:
     """A cell without the spaces, invisible marks and quotes around it."""
     cell = cell.strip(PADDING)
-    if len(cell) > 1 and QUOTES.get(cell[0]) == cell[-1]:
+    if len(cell) > 1 and cell[0] == cell[-1] in "\"'":
         return cell[1:-1].strip(PADDING)
     return cell
 
@@ -72,5 +83,5 @@ def class_name(cell: str) -> str | None:
 
 
 def flag(cell: str) -> int | None:
-    """None: the cell is no flag."""
+    """PRESENT, ABSENT, IGNORED or BLANK, or None for any other cell."""
     return _FLAGS.get(plain(cell).lower())

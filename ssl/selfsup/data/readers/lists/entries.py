@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
 from operator import itemgetter
 
 import numpy as np
@@ -13,56 +12,42 @@ from selfsup.data.images import ImageSet
 from selfsup.data.names import NameTable, group_number
 from selfsup.data.readers.lists import labels
 from selfsup.data.readers.lists.cells import BadCell, clean, is_missing, plain
-from selfsup.data.readers.lists.columns import Columns
+from selfsup.data.readers.lists.columns import SPLIT_TITLES, Columns
+from selfsup.data.readers.lists.places import Locate
 from selfsup.data.readers.lists.stated import line_to_paste
 from selfsup.data.readers.lists.table import Table, not_an_image
-from selfsup.data.readers.lists.titles import SPLIT_TITLES
-from selfsup.errors import SelfsupError
 
 _REMEMBERED_CELLS = 100_000
 
 
 class Entries:
-    """Every row of a table, in flat buffers.
+    """Every row of a table, in flat buffers, since there may be millions."""
 
-    Args:
-        locate: The file that a path cell stands for, or None.
-    """
-
-    def __init__(self, table: Table, columns: Columns, locate: Callable[[str], str | None]) -> None:
-        self.table, self.columns = table, columns
-        self.names = NameTable()
+    def __init__(self, table: Table, columns: Columns, locate: Locate) -> None:
+        self.table, self.columns, self.names = table, columns, NameTable()
         self._lines, self._hashes, self._value_ids, self._groups = (array("q") for _ in range(4))
         self._split_ids = array("b")
-        self._values: dict[labels.Value, int] = {}  # each distinct label once
         self._splits: dict[str, int] = {}
-        self._collect(locate)
-
-    def _collect(self, locate: Callable[[str], str | None]) -> None:
-        table, columns, width = self.table, self.columns, self.table.width
+        self._values: dict[labels.Value, int] = {}  # each distinct label once
+        self._value_lines: list[int] = []
         parsed: dict[object, int] = {}
         label_cells = itemgetter(*columns.labels) if columns.labels else lambda cells: None
         missing = []
-        for number, cells in table.rows():
-            if len(cells) < width:
-                cells += [""] * (width - len(cells))
-            name = locate(cells[columns.path])
-            if name is None:
-                if not self._is_header(cells):  # files joined end to end repeat theirs
-                    missing.append(self._missing(number, cells))
+        for number, cells in table.full_rows():
+            if (name := locate(cells[columns.path])) is None:
+                missing.append(self._missing(number, clean(cells[columns.path])))
                 continue
-            if len(cells) > width:
-                advice = (
-                    "Quote a cell that holds the separator, and give each row the same columns."
-                )
-                raise table.mistake(number, f"this row has more cells than the others. {advice}")
-            key = label_cells(cells)
-            if (value_id := parsed.get(key)) is None:
-                value_id = self._value_id(number, cells)
-                if len(parsed) * len(columns.labels) < _REMEMBERED_CELLS:
-                    parsed[key] = value_id
-            if columns.split is not None:
-                self._split_ids.append(self._split_id(number, cells[columns.split]))
+            try:
+                if (value_id := parsed.get(key := label_cells(cells))) is None:
+                    own = [cells[column] for column in columns.labels]
+                    value_id = self._value_id(labels.parse(own, columns, table.declared), number)
+                    if len(parsed) * len(own) < _REMEMBERED_CELLS:
+                        parsed[key] = value_id
+                if columns.split is not None:
+                    split = columns.split_of(cells[columns.split])
+                    self._split_ids.append(self._splits.setdefault(split, len(self._splits)))
+            except BadCell as error:
+                raise table.mistake(number, str(error)) from None
             if columns.group is not None:
                 group = cells[columns.group]
                 self._groups.append(group_number(name if is_missing(group) else plain(group)))
@@ -75,137 +60,95 @@ class Entries:
             for row in missing[:1]
         ]
 
-    def _is_header(self, cells: list[str]) -> bool:
-        return " ".join(map(clean, cells)).split() == " ".join(self.table.header or "-").split()
-
-    def _missing(self, number: int, cells: list[str]) -> str:
-        """In a list of ids, a row that names no file may only lack its image."""
-        cell = clean(cells[self.columns.path])
+    def _missing(self, number: int, cell: str) -> str:
+        """Describe an id that has no file. In a list of file names, such a row is a mistake."""
         is_id = "." not in self.table.column(self.columns.path)[0][-5:]
-        if not (is_id and cell) or cell.lower() in ("total", "sum", "count"):
+        if not (is_id and cell) or cell.lower() == "total":
             raise self.table.mistake(number, not_an_image(cell))
         return f"'{cell}' on line {number}"
 
-    def _value_id(self, number: int, cells: list[str]) -> int:
-        try:
-            own = [cells[column] for column in self.columns.labels]
-            value = labels.parse(own, self.columns, self.table.declared)
-        except BadCell as error:
-            raise self.table.mistake(number, str(error)) from None
+    def _value_id(self, value: labels.Value, line: int) -> int:
+        if value not in self._values:
+            self._value_lines.append(line)
         return self._values.setdefault(value, len(self._values))
-
-    def _split_id(self, number: int, cell: str) -> int:
-        if (split := self.columns.split_of(cell)) is None:
-            assert self.columns.split is not None
-            advice = line_to_paste(split=self.table.key(self.columns.split), val=clean(cell))
-            raise self.table.mistake(
-                number,
-                f"the split {clean(cell)!r} is not train, val or test. State split=None, or which "
-                f"values are val and test, as in: {advice}",
-            )
-        return self._splits.setdefault(split, len(self._splits))
 
     def splits(self, images: ImageSet) -> dict[str, ImageSet]:
         """`images` has one for each row. The table's notes say what became of them."""
-        table, columns = self.table, self.columns
-        keep = self._first_mentions()
+        table, columns, keep = self.table, self.columns, self._first_mentions()
         ids, values = np.asarray(self._value_ids), list(self._values)
         blank = np.zeros(len(ids), dtype=bool)
         if columns.classes:
-            flags = labels.read_flags(table, values, ids)  # type: ignore[arg-type]
-            images = images.relabelled(flags, columns.classes)
+            images = images.relabelled(labels.read_flags(table, values, ids), columns.classes)
         elif columns.labels:
-            found, classes = labels.read_names(table, columns, values, ids, self._first_line)  # type: ignore[arg-type]
+            found, classes = labels.read_names(table, columns, values, ids, self._value_lines)
             images = images.relabelled(found, classes)
+            is_bracketed = all(cell.startswith("[") for cell in table.column(columns.labels[0]))
             if found is None:
                 table.notes.append(f"The label column of {table.name} is empty.")
-            elif found.ndim == 1 or not self._may_have_no_tag():
+            # In a column of tags, an empty cell means that none applies. Elsewhere: not labelled.
+            elif found.ndim == 1 or not (columns.separator or is_bracketed):
                 blank = ids == self._values.get((), -1)
         if self._groups:
             images = images.grouped(np.asarray(self._groups))
-        masks = {name: np.asarray(self._split_ids) == i for name, i in self._splits.items()}
-        if len(masks) == 1 and not self._is_split_titled():
-            table.notes.append(f"All of {table.name} is {masks.popitem()[0]}, so it is not split.")
-        return self._parted(
-            images, {n: m & keep for n, m in (masks or {UNSPLIT: keep}).items()}, blank
-        )
+        rows = {name: keep & (np.asarray(self._split_ids) == i) for name, i in self._splits.items()}
+        is_meant = "split" in columns.stated or columns.split in table.titled(("", *SPLIT_TITLES))
+        if len(rows) == 1 and not is_meant:
+            table.notes.append(f"All of {table.name} is {rows.popitem()[0]}, so it is not split.")
+        return self._parts(images, rows or {UNSPLIT: keep}, blank)
 
-    def _may_have_no_tag(self) -> bool:
-        """Whether an empty cell says so, rather than that the image is not labelled yet."""
-        cells = self.table.column(self.columns.labels[0])
-        return bool(self.columns.separator) or all(cell.startswith("[") for cell in cells)
-
-    def _is_split_titled(self) -> bool:
-        assert self.columns.split is not None
-        title = self.table.titles[self.columns.split]
-        return not title or title in SPLIT_TITLES or "split" in self.columns.stated
-
-    def _first_line(self, value_id: int) -> int:
-        return self._lines[self._value_ids.index(value_id)]
-
-    def _parted(
-        self, images: ImageSet, masks: dict[str, np.ndarray], blank: np.ndarray
+    def _parts(
+        self, images: ImageSet, rows: dict[str, np.ndarray], blank: np.ndarray
     ) -> dict[str, ImageSet]:
-        """Rows without a label join pretraining, unless they are held out."""
-        name, notes, bare = self.table.name, self.table.notes, set()
-        for split, mask in list(masks.items()):
-            rows = np.flatnonzero(mask & blank)
-            if split == "unlabelled" or len(rows) == mask.sum():
-                bare.add(split)
-            elif len(rows):
-                if self.table.header is None:
-                    raise self.table.mistake(
-                        self._lines[int(rows[0])],
-                        "this image has no label, though others do. Label it, or add a header such "
-                        "as `path,label`: then images without a label are only pretrained on.",
-                    )
-                masks[split] = mask & ~blank
-                fate = "are left out" if split in HELD_OUT else "are only pretrained on"
-                notes.append(
-                    f"{len(rows):,} of {mask.sum():,} images of {name} have no label, and {fate}."
+        """Each split's images. Those without a label join pretraining, unless they are held out."""
+        for split, mask in list(rows.items()):
+            if split == "unlabelled" or not 0 < (count := (mask & blank).sum()) < mask.sum():
+                continue
+            if self.table.header is None:
+                raise self.table.mistake(
+                    self._lines[int(np.argmax(mask & blank))],
+                    "this image has no label, though others do. Label it, or add a header such "
+                    "as `path,label`: then images without a label are only pretrained on.",
                 )
-                if split not in HELD_OUT:
-                    masks["unlabelled"] = masks.get("unlabelled", False) | (mask & blank)
-                    bare.add("unlabelled")
-        parts = {
-            s: images if m.all() else images.subset(np.flatnonzero(m)) for s, m in masks.items()
-        }
-        return {
-            split: own.relabelled(None) if split in bare else own for split, own in parts.items()
-        }
+            self.table.notes.append(
+                f"{count:,} of {mask.sum():,} images of {self.table.name} have no label. They are "
+                "only pretrained on, or left out if their split is held out."
+            )
+            rows[split] = mask & ~blank
+            if split not in HELD_OUT:
+                rows["unlabelled"] = rows.get("unlabelled", False) | (mask & blank)
+        parts = {}
+        for split, mask in rows.items():
+            part = images if mask.all() else images.subset(np.flatnonzero(mask))
+            is_bare = split == "unlabelled" or blank[mask].all()
+            parts[split] = part.relabelled(None) if is_bare else part
+        return parts
 
     def _first_mentions(self) -> np.ndarray:
         """False for repeats of an image, which could land on both sides of a hold-out."""
-        hashes = np.asarray(self._hashes)
-        if self._splits:
-            hashes = hashes ^ np.asarray(self._split_ids)
+        hashes = np.asarray(self._hashes) ^ (np.asarray(self._split_ids) if self._splits else 0)
         order = np.argsort(hashes, kind="stable")
         keep = np.ones(len(hashes), dtype=bool)
-        values = list(self._values)
+        ids, values = self._value_ids, list(self._values)
         # From the last mention back, so that the first one gathers the labels of all.
         for place in np.flatnonzero(np.diff(hashes[order]) == 0)[::-1].tolist():
-            earlier, later = int(order[place]), int(order[place + 1])
-            if self.names[earlier] != self.names[later]:
+            earlier, later = order[place : place + 2].tolist()
+            keep[later] = self.names[earlier] != self.names[later]
+            if keep[later] or ids[earlier] == ids[later]:
                 continue
-            keep[later] = False
-            ours, theirs = self._value_ids[earlier], self._value_ids[later]
-            if ours != theirs:
-                if not self.columns.stated.get("separator") or self.columns.classes:
-                    raise self._two_labels(earlier, later)
-                joined = tuple(sorted({*values[ours], *values[theirs]}))
-                self._value_ids[earlier] = self._values.setdefault(joined, len(values))  # type: ignore[arg-type]
-                values += [joined] if len(values) < len(self._values) else []  # type: ignore[list-item]
+            if not self.columns.stated.get("separator") or self.columns.classes:
+                advice = line_to_paste(label=self.table.key(self.columns.labels[0]), separator=";")
+                raise self.table.mistake(
+                    self._lines[later],
+                    f"'{self.names[later]}' has another label on line {self._lines[earlier]}. Keep "
+                    f"one. If an image has a row for each of its labels, state: {advice}",
+                )
+            both = tuple(sorted({*values[ids[earlier]], *values[ids[later]]}))
+            if both not in self._values:
+                values.append(both)
+            ids[earlier] = self._value_id(both, self._lines[earlier])
         if not keep.all():
             self.table.notes.append(
                 f"{int((~keep).sum()):,} row(s) of {self.table.name} repeat an image, which is "
                 f"kept once, as on line {self._lines[int(np.argmin(keep))]}."
             )
         return keep
-
-    def _two_labels(self, earlier: int, later: int) -> SelfsupError:
-        advice = line_to_paste(label=self.table.key(self.columns.labels[0]), separator=";")
-        return self.table.mistake(
-            self._lines[later],
-            f"'{self.names[later]}' has another label on line {self._lines[earlier]}. Keep one. If "
-            f"an image has a row for each of its labels, state: {advice}",
-        )

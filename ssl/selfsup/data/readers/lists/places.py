@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import unicodedata
@@ -13,15 +14,20 @@ from selfsup.data.fingerprints import file_state
 from selfsup.data.images import FileSet, ImageSet
 from selfsup.data.names import NameTable, is_table_folder, is_url, split_name
 from selfsup.data.readers import files
-from selfsup.data.readers.lists.cells import clean
+from selfsup.data.readers.lists.cells import KNOWN_TITLES, clean, title
 from selfsup.data.readers.lists.parquet_table import parquet_table
-from selfsup.data.readers.lists.table import SUFFIXES, NoList, Table, has_ending, open_table
+from selfsup.data.readers.lists.stated import Stated, line_to_paste, named_columns
+from selfsup.data.readers.lists.table import SUFFIXES, NoList, Table, has_suffix, read_table
 from selfsup.data.readers.texts import Texts
-from selfsup.data.store.remote import UrlSet
+from selfsup.data.store import remote
 from selfsup.data.store.stored import StoredFile
 from selfsup.errors import SelfsupError
 
+Locate = Callable[[str], str | None]  # a cell's file, or None if it names none
+
 _TRIED = 20
+# macOS stores accents apart from their letters, so names are compared in one form.
+_composed = functools.partial(unicodedata.normalize, "NFC")
 
 
 def file_name(cell: str) -> str:
@@ -33,78 +39,63 @@ class Places:
 
     Attributes:
         name: What messages call the table.
-        root: The folder that the results of `locate` start from, once `settle` has chosen it.
+        root: The folder that the located files start from, once `settle` has chosen it.
     """
 
     def __init__(self, path: str, root: str | None, texts: Texts, urls: bool = True) -> None:
+        if root is not None and not os.path.isdir(root):
+            raise SelfsupError(f"The root of {path}, {root}, is not a folder.")
         self.path, self.name, self.texts, self._urls = path, path, texts, urls
         folder, stem = os.path.dirname(path) or ".", os.path.splitext(os.path.basename(path))[0]
         split = next(filter(split_name, re.split(r"[\W_]|(?<=[a-z])(?=[A-Z])", stem)), stem)
-        above, own = os.path.split(os.path.abspath(folder))
-        is_aside = is_table_folder(own)
-        is_doubled = is_aside and os.path.basename(above) == own  # `meta/meta`, as Kaggle unpacks
-        parent = os.path.normpath(os.path.join(folder, "../.." if is_doubled else ".."))
-        inner = ["", stem, split, "images", f"{split}_images", "JPEGImages"]
-        if split_name(split) and stem != split:  # `trainLabels.csv` is about `train/`
+        inner = ["", stem, "images", f"{split}_images", "JPEGImages"]
+        if split != stem:  # `trainLabels.csv` is about `train/`
             inner.insert(0, split)
-        near = [os.path.join(base, name) for base in (folder, parent) for name in inner]
+        near = [os.path.join(folder, up, name) for up in ("", "..") for name in inner]
         usual = dict.fromkeys(map(os.path.normpath, [*near, "."] if root is None else [root]))
         self._usual = list(filter(os.path.isdir, usual))
-        self.root = root or (parent if is_aside else folder)
-        self._split = split_name(split)
-        self._by_name = False
-        self._stems = functools.cache(_stems)
+        while is_table_folder(os.path.basename(os.path.abspath(folder))):
+            folder = os.path.normpath(os.path.join(folder, ".."))
+        self.root, self._split = root or folder, split_name(split)
+        self._listings: dict[tuple[str, str], dict[str, str]] = {}
         self._homes: Counter[str] = Counter()
-        if root is not None and not os.path.isdir(root):
-            raise SelfsupError(f"The root of {path}, {root}, is not a folder.")
 
-    def open(self, words: bool = False) -> Table:
+    def open(self, stated: Stated) -> Table:
         if self.name.lower().endswith(".parquet"):
-            self._by_name = True
             return parquet_table([StoredFile(self.path)])
-        try:
-            return open_table(self.path, self.texts, self.has, self.name, words)
-        except NoList:
-            self._by_name = True
-        try:
-            return open_table(self.path, self.texts, self.has, self.name, words)
-        except NoList as error:
-            if not str(error).endswith("below it"):
-                raise
-            raise NoList(f"{error} name an image in {self.root}. {self._advice()}") from None
+        at = stated["path"] if isinstance(stated.get("path"), int) else 0
+        words = any(isinstance(name, int) and name > 1 for name in named_columns(stated))
+        return read_table(self.path, self.texts, self.name, lambda r: self.find(r)[0], at, words)
 
-    def has(self, cell: str) -> bool:
-        name = file_name(cell)
-        if is_url(name) or not name:
-            return is_url(name) and self._urls
-        if any(self._in(root, name) for root in self._usual):
-            return True
-        return self._by_name and bool(self._namesakes(name))
+    def find(self, rows: list[list[str]]) -> tuple[int | None, list[int]]:
+        """The first of `rows` that names an image, and the columns in which it does."""
+        tests = (lambda name: has_suffix(name) and not is_url(name), self._is_near, self._namesakes)
+        for test, (row, cells) in itertools.product(tests, enumerate(rows[:_TRIED])):
+            if found := [c for c, name in enumerate(map(file_name, cells)) if name and test(name)]:
+                # A URL beside a file's name only says where the file came from.
+                return row, [c for c in found if not is_url(cells[c])] or found
+        return None, []
 
-    def settle(self, table: Table, column: int) -> Callable[[str], str | None]:
-        """Choose the root. The result gives a cell's file, or None if it seems to name none."""
+    def settle(self, table: Table, column: int) -> Locate:
+        """Choose the root, by where the first images of `column` are."""
         names = list(map(file_name, filter(None, table.column(column))))
         if names and is_url(names[0]) and self._urls:
             return lambda cell: file_name(cell) or None
-        tried = names[:: len(names) // _TRIED + 1]
-        counts = [sum(bool(self._in(root, name)) for name in tried) for root in self._usual]
-        if any(counts):
-            self.root = self._usual[counts.index(max(counts))]
-            return self._at_root
-        if any(map(self._namesakes, tried)):
-            return self._anywhere
-        raise self._not_found(table, names)
-
-    def _not_found(self, table: Table, names: list[str]) -> NoList:
-        first = f"'{names[0]}'" if names else "its image"
-        return NoList(
-            f"{table.name}, line {table.sample[0][0]}: cannot find {first} or the images after it "
-            f"in {self.root}. {self._advice()}"
+        if locate := self._choose_root(names):
+            return locate
+        first = names[0] if names else ""
+        source = f"dict(type='ImageList', path={self.name!r}, root='FOLDER')"
+        columns = line_to_paste(path=1, label=0)
+        raise NoList(
+            f"{table.name}, line {table.sample[0][0]}: cannot find '{first}' or the images after "
+            f"it in {self.root}. State the folder that its names start from: --cfg-options "
+            f'"data.source={source}"'
+            + (f" If a label comes before each name, state: {columns}" if " " in first else "")
         )
 
     def images(self, names: NameTable, max_pixels: int) -> ImageSet:
         if len(names) and is_url(names[0]):
-            return UrlSet(names, self.root, file_state(self.path), max_pixels)
+            return remote.UrlSet(names, self.root, file_state(self.path), max_pixels)
         return FileSet(names, self.root, max_pixels=max_pixels)
 
     @property
@@ -113,74 +104,109 @@ class Places:
         shown = ", ".join(homes[:3]) + (f" and {len(homes) - 3:,} more" if len(homes) > 3 else "")
         return [f"Found the images of {self.path} by name, in {shown}."] if homes else []
 
-    def _advice(self) -> str:
-        source = f"dict(type='ImageList', path={self.name!r}, root='FOLDER')"
-        return f'State the folder that its names start from: --cfg-options "data.source={source}"'
+    def _choose_root(self, names: list[str]) -> Locate | None:
+        tried = names[:: len(names) // _TRIED + 1]
+        counts = [sum(bool(self._in(root, name)) for name in tried) for root in self._usual]
+        if any(counts):
+            self.root = self._usual[counts.index(max(counts))]
+            return self._at_root
+        return self._by_name if any(map(self._namesakes, tried)) else None
+
+    def _is_near(self, name: str) -> bool:
+        return self._urls if is_url(name) else any(self._in(root, name) for root in self._usual)
 
     def _in(self, root: str, name: str) -> str | None:
-        """The file in `root` that a name, or an id without its extension, stands for."""
-        for spelling in self._spellings(name):
-            if not has_ending(name):
-                folder, base = os.path.split(spelling)
-                if found := self._stems(os.path.join(root, folder)).get(base):
-                    return os.path.join(folder, found)
-            if os.path.isfile(os.path.join(root, spelling)):
-                return spelling
-        return None
+        """The file in `root` that a name, or an id without its suffix, stands for."""
+        if has_suffix(name) and os.path.isfile(os.path.join(root, name)):
+            return name
+        return self._listed(root, name)
 
-    def _spellings(self, name: str) -> list[str]:
-        """macOS stores accents apart from their letters, and old disks have no UTF-8 names."""
-        if name.isascii():
-            return [name]
-        raw = name.encode(self.texts.opened.get(self.path, "utf-8"), "replace")
-        forms = (unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-        return list(dict.fromkeys([name, *forms, os.fsdecode(raw)]))
+    def _listed(self, root: str, name: str, mark: str = "") -> str | None:
+        """As `_in`, from one listing of each folder. With the `mark` '/' it finds a subfolder."""
+        folder, base = os.path.split(name)
+        if (known := self._listings.get((root, folder))) is None:
+            stored = folder if folder.isascii() else self._listed(root, folder, "/") or folder
+            listing = files.look_into(os.path.join(root, stored))
+            images = sorted(filter(has_suffix, listing.files), key=_suffix_rank, reverse=True)
+            names = {own: own for own in listing.files} | {_stem(own): own for own in images}
+            names |= {f"{own}/": own for own in listing.folders}
+            known = {_composed(key): os.path.join(stored, own) for key, own in names.items()}
+            self._listings[root, folder] = known
+        return known.get(_composed(base) + mark)
 
     def _at_root(self, cell: str) -> str | None:
-        name = file_name(cell)
-        if not has_ending(name):
-            return self._in(self.root, name) if name else None
-        return name if name.isascii() else self._in(self.root, name) or name
+        if not has_suffix(name := file_name(cell)):
+            return self._listed(self.root, name)
+        return name if name.isascii() else self._listed(self.root, name) or name
 
     @functools.cached_property
     def _index(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for prefix, listing in files.walk(self.root, lister=files.look_into):
-            for name in filter(has_ending, listing.files):
+            for name in filter(has_suffix, listing.files):
                 found.setdefault(_stem(name), []).append(prefix + name)
         return found
 
     def _namesakes(self, name: str) -> list[str]:
         """The files whose path ends in `name`, or is the end of a `name` from another machine."""
-        base, found = name.rpartition("/")[2], []
-        for path in self._index.get(_stem(base), ()):
-            own = path if has_ending(name) else path.rpartition(".")[0]
+        found = []
+        for path in self._index.get(_stem(name.rpartition("/")[2]), ()):
+            own = path if has_suffix(name) else _stem(path)
             if f"/{own}".endswith(f"/{name.lstrip('/')}") or name.endswith(f"/{own}"):
                 found.append(path)
-        if len(found) > 1 and self._split:
+        if len(found) > 1 and self._split:  # `train.csv` is about `jpg/train/`
             parts = {path: re.split(r"[^a-z]+", os.path.dirname(path).lower()) for path in found}
             found = [path for path in found if self._split in map(split_name, parts[path])] or found
         return found
 
-    def _anywhere(self, cell: str) -> str | None:
-        name = file_name(cell)
-        found = self._namesakes(name)
+    def _by_name(self, cell: str) -> str | None:
+        found = self._namesakes(name := file_name(cell))
         if len(found) > 1:
             raise SelfsupError(
-                f"'{name}' in {self.path} could be {found[0]} or {found[1]}. {self._advice()}"
+                f"'{name}' in {self.path} could be {found[0]} or {found[1]}. State the folder: "
+                f"data.source=dict(type='ImageList', path={self.name!r}, root='FOLDER')"
             )
         if not found:
-            return name if has_ending(name) else None
+            return name if has_suffix(name) else None
         self._homes[os.path.dirname(found[0])] += 1
         return found[0]
 
 
+class RemotePlaces(Places):
+    """For a list or a root at a URL. Each look is a request, so it never searches by name."""
+
+    def __init__(self, path: str, root: str | None, texts: Texts) -> None:
+        file = remote.RemoteFile(path) if is_url(path) else None
+        super().__init__(file.download() if file else path, None, texts)
+        self.name, self._state = path, file.state if file else file_state(path)
+        folder, _, name = path.rpartition("/")
+        usual = [folder, f"{folder}/{os.path.splitext(name)[0]}", f"{folder}/images"]
+        usual += [folder.rpartition("/")[0]] if folder.count("/") > 2 else []
+        self._usual = [root.rstrip("/")] if root else usual
+        self.root, self._index = self._usual[0], {}
+        self._exists = functools.cache(remote.exists)
+
+    def images(self, names: NameTable, max_pixels: int) -> ImageSet:
+        return remote.UrlSet(names, self.root, self._state, max_pixels)
+
+    def _choose_root(self, names: list[str]) -> Locate | None:
+        for name, root in itertools.product(names[:3], self._usual):
+            if found := self._in(root, name):
+                self.root, suffix = root, found.removeprefix(name)
+                return lambda cell: own if has_suffix(own := file_name(cell) + suffix) else None
+        return None
+
+    def _in(self, root: str, name: str) -> str | None:
+        if title(name) in KNOWN_TITLES:
+            return None
+        suffixes = ("",) if has_suffix(name) else (".jpg", ".png", ".jpeg", ".tif", "")
+        return next((name + end for end in suffixes if self._exists(f"{root}/{name}{end}")), None)
+
+
 def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if has_ending(name) else name
+    return name.rpartition(".")[0] if has_suffix(name) else name
 
 
-def _stems(folder: str) -> dict[str, str]:
-    """A folder's images by id. Of `1.jpg` and `1.png`, the JPEG counts."""
-    names = filter(has_ending, files.look_into(folder).files)
-    ranked = sorted(names, key=lambda name: -SUFFIXES.index(name[name.rfind(".") :].lower()))
-    return {_stem(name): name for name in ranked}
+def _suffix_rank(name: str) -> int:
+    """Of `1.jpg` and `1.png`, the id `1` means the first in SUFFIXES."""
+    return SUFFIXES.index(name[name.rfind(".") :].lower())

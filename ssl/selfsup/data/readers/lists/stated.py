@@ -60,7 +60,7 @@ def position(table: Table, name: str | int) -> int | None:
 
 
 def fits(table: Table, stated: Stated) -> bool:
-    """Whether `stated` can be about this table. A run may read others beside it."""
+    """Whether the table has every column that `stated` names. A run may read others too."""
     return all(position(table, name) is not None for name in named_columns(stated))
 
 

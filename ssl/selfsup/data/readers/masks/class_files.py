@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import re
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from selfsup.data.readers import files
+from selfsup.data.readers.lists.table import NoList, read_table
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets.boxes import class_name
 from selfsup.errors import SelfsupError
@@ -18,9 +18,9 @@ NAMES = (
     *("classes.txt", "classes.csv", "_classes.csv", "class_names.txt", "class_dict.csv"),
     *("labelmap.txt", "label_colors.txt", "id2label.json", "objectInfo150.txt"),
 )
-_ROLES = {
-    "name": ("name", "class", "class name", "class names", "label", "category"),
-    "value": ("pixel value", "value", "id", "idx", "index", "class id"),
+_TITLES = {
+    "name": ("name", "class", "classname", "classnames", "label", "category"),
+    "value": ("pixelvalue", "value", "id", "idx", "index", "classid"),
     "r": ("r", "red"),
     "g": ("g", "green"),
     "b": ("b", "blue"),
@@ -32,7 +32,6 @@ _LINES = (
     rf"(?P<name>.+?){_GAP}{_RGB}(?::.*)?",  # CVAT
     rf"(?P<value>\d+){_GAP}(?P<name>.+)",
     r"(?P<name>.+?)\s*[\t,;:]\s*(?P<value>\d+)",
-    r"(?P<name>.+)",
 )
 
 
@@ -58,10 +57,8 @@ def read_classes(path: Path, texts: Texts) -> list[Entry]:
             raise SelfsupError(f"{path} must look like {json.dumps({0: 'background', 1: 'road'})}.")
         rows = [{"value": value, "name": str(name)} for value, name in names.items()]
     else:
-        lines = [line for _, line in texts.lines(path) if line.strip(",;")]
-        rows = _table(lines) or _plain(lines, path)
-    # labelme's first line stands for -1.
-    rows = [row for row in rows if row["name"] != "__ignore__"]
+        rows = _with_header(path, texts) or _without_header(path, texts)
+    rows = [row for row in rows if row["name"] != "__ignore__"]  # labelme's line for -1
     entries = [_entry(row, place, path) for place, row in enumerate(rows)]
     if not entries:
         raise SelfsupError(f"{path} names no class. Write one name a line, or delete the file.")
@@ -73,39 +70,31 @@ def read_classes(path: Path, texts: Texts) -> list[Entry]:
     return entries
 
 
-def _table(lines: list[str]) -> list[dict[str, str]]:
+def _with_header(path: Path, texts: Texts) -> list[dict[str, str]]:
     """The rows under a header that has a column of names, and one of values or colours."""
-    for start, header in enumerate(lines[:5]):
-        delimiter = max("\t;,", key=header.count)
-        titles, *rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        titles = [title.strip().lower().replace("_", " ") for title in titles]
-        places = {
-            role: titles.index(word)
-            for role, words in _ROLES.items()
-            for word in reversed(words)
-            if word in titles
-        }
-        if "name" in places and len(places) > 1:
-            return [
-                {role: "".join(row[at : at + 1]) for role, at in places.items()} for row in rows
-            ]
-    return []
+    try:
+        table = read_table(path, texts)
+    except NoList:
+        return []
+    found = {role: table.titled(titles) for role, titles in _TITLES.items()}
+    columns = {role: own[0] for role, own in found.items() if own}
+    if "name" not in columns or len(columns) < 2:
+        return []
+    return [{role: cells[c] for role, c in columns.items()} for _, cells in table.full_rows()]
 
 
-def _plain(lines: list[str], path: Path) -> list[dict[str, str]]:
-    if path.suffix.lower() == ".csv" and lines and lines[0].lower() in _ROLES["name"]:
-        lines = lines[1:]
+def _without_header(path: Path, texts: Texts) -> list[dict[str, str]]:
+    lines = [line for _, line in texts.lines(path) if line.strip(",;")]
+    is_csv = path.suffix.lower() == ".csv"
+    if is_csv and lines and re.sub("[ _]", "", lines[0].lower()) in _TITLES["name"]:
+        del lines[0]
     for pattern in _LINES:
         matches = [match for line in lines if (match := re.fullmatch(pattern, line))]
         if len(matches) == len(lines):
-            break
-    if (
-        pattern == _LINES[-1]
-        and path.suffix.lower() == ".csv"
-        and re.search("[,;\t]", "".join(lines))
-    ):
+            return [match.groupdict() for match in matches]
+    if is_csv and re.search("[,;\t]", "".join(lines)):
         raise SelfsupError(f"{path} needs the header `value,name` or `name,r,g,b`.")
-    return [match.groupdict() for match in matches]
+    return [{"name": line} for line in lines]
 
 
 def _entry(row: dict[str, str], place: int, path: Path) -> Entry:
