@@ -63,9 +63,14 @@ class Texts:
             raise SelfsupError(f"Cannot read {path}: {error.strerror}.") from None
 
     def text(self, path: FilePath) -> str:
-        other = self.encoding or "cp1252"
+        other = str(self.encoding or "cp1252")
+        matches = from_bytes(
+            self.raw(path),
+            cp_isolation=[*_UNICODE, other],
+            threshold=math.inf,
+            preemptive_behaviour=False,
+        )
         # The library's own ranking is made for prose, and takes some UTF-8 tables for cp1252.
-        matches = from_bytes(self.raw(path), cp_isolation=[*_UNICODE, other], threshold=math.inf)
         for match in sorted(matches, key=lambda match: match.encoding not in _UNICODE):
             if "\0" not in (text := str(match)):
                 self.opened[os.fspath(path)] = codecs.lookup(match.encoding).name
