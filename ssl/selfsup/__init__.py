@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from selfsup.api.predict import predict as predict
     from selfsup.api.probe import probe as probe
     from selfsup.api.report import report as report
+    from selfsup.api.run import Run as Run
     from selfsup.api.select import select as select
-    from selfsup.api.train import Run as Run
     from selfsup.api.train import train as train
     from selfsup.api.transfer import transfer as transfer
     from selfsup.backbones.base import Backbone as Backbone
@@ -56,7 +56,7 @@ _SILENT = (
     *("transfer", "bench", "report", "pack", "doctor"),
 )
 _NAMES = {
-    "api.train": ("Run",),
+    "api.run": ("Run",),
     "api.evaluate": ("score",),
     "weights.load": ("load_backbone",),
     "backbones.base": ("Backbone",),

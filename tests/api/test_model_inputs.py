@@ -60,7 +60,7 @@ def test_a_class_that_the_set_lacks_never_takes_one_of_its_ids():
 
 def test_transfer_keeps_repeated_options():
     words = ["w", "--data", "d", "--cfg-options", "a=1", "--cfg-options", "b=2"]
-    assert parse("transfer", words).cfg_options == ["a=1", "b=2"]
+    assert parse("transfer", words).cfg_options == {"a": 1, "b": 2}
 
 
 def test_a_folder_is_no_file_to_write():

@@ -94,4 +94,4 @@ def test_a_resumed_run_keeps_its_length(splits, tmp_path, clock):
 def test_the_clock_starts_with_the_command_however_old_the_process(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["selfsup", "train", "simclr"])
     before = time.time()
-    assert before <= command_start(parse("train", ["simclr"])) <= time.time()
+    assert before <= command_start(parse("train", ["simclr"]).began) <= time.time()

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import data_keys
 from selfsup.api.export import export
 from selfsup.api.probe import probe
 from selfsup.api.train import train

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import check_at_least, data_keys
 from selfsup.deploy.bench.files import ModelFiles
 from selfsup.deploy.bench.machine import usable_cores
 from selfsup.deploy.bench.turns import Turns
@@ -54,22 +54,23 @@ def bench(
     The other arguments are the options of `selfsup bench`.
 
     Returns:
-        A flat dict for each back end. One that could not run has only `error` for figures.
+        A flat dict for each back end. One that could not run has `error` in place of figures.
     """
     model = weights_name(model)
     names = _backends(backend, Path(model))
-    _check_counts(1, threads=threads, batch_size=batch_size, iterations=iterations, repeats=repeats)
-    _check_counts(0, warmup=warmup, device_id=device_id)
+    check_at_least(
+        1, threads=threads, batch_size=batch_size, iterations=iterations, repeats=repeats
+    )
+    check_at_least(0, warmup=warmup, device_id=device_id)
     _check_choice("precision", precision, PRECISIONS)
     _check_choice("--detr rule", detr, DETR_RULES)
     _check_choice("--class-ids rule", class_ids, ("category", "index"))
     device, device_id = parse_device(device, device_id)
-    if stated := sorted(data_keys(cfg_options).keys() & {"channels", "value_range"}):
+    keys = data_keys(cfg_options)
+    if stated := sorted(keys.keys() & {"channels", "value_range"}):
         raise SelfsupError(f"bench reads pixels as the model states. Leave out data.{stated[0]}.")
     normalisation = _normalisation(mean, std)
-    choice = (
-        None if data is None else ScoredSplit(data, split, weights or model, data_keys(cfg_options))
-    )
+    choice = None if data is None else ScoredSplit(data, split, weights or model, keys)
     with tempfile.TemporaryDirectory(prefix="selfsup-bench-") as folder:
         turns = Turns(
             files=ModelFiles(model, weights, precision, image_size, choice, detr, Path(folder)),
@@ -105,12 +106,6 @@ def _normalisation(mean: Sequence[float] | None, std: Sequence[float] | None) ->
         if not all(0 <= v <= 1 and (v or key == "mean") for v in values):
             raise SelfsupError(f"--{key} takes values on the 0 to 1 scale, not {values}.")
     return given
-
-
-def _check_counts(least: int, **counts: int | None) -> None:
-    for key, value in counts.items():
-        if value is not None and value < least:
-            raise SelfsupError(f"--{key.replace('_', '-')} must be at least {least}, not {value}.")
 
 
 def _check_choice(what: str, value: str | None, choices: Sequence[str]) -> None:

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
+from selfsup.api.arguments import data_keys
 from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings
 from selfsup.data.summary import summarise
 
 
 def check(
-    path: Any = None, *, weights: Any = None, device: str | None = None, **settings: Any
+    path: Any = None,
+    *,
+    weights: Any = None,
+    device: str | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Decode every image of a source and report on it. `settings` are keys of the `data` config.
 
     The result is plain data; docs/data.md lists its keys. `problems` has a sentence for each
-    kind of fault that stops a run or bends a score, and is empty for a sound set. With `weights`,
-    `suspect_labels` has the labels that their features speak against.
+    kind of fault that stops a run or skews a score, and is empty for a good set. With `weights`,
+    `suspect_labels` lists the labels that their features suggest are wrong.
     """
-    data = DataSettings.from_config(settings)
+    data = DataSettings.from_config(settings | data_keys(cfg_options))
     if path is not None:
         data = dataclasses.replace(data, source=path)
     report = summarise(data.source, data)

@@ -1,7 +1,7 @@
 """A run's config, from the recipe, the adapting regime, a checkpoint and what the user states.
 
-What the user states always wins. The recipe's own settings give way to those for adapting, and on
-resuming to those that the run began with.
+What the user states always wins. The settings for adapting override the recipe's, and a resumed
+run keeps those that it began with.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from selfsup.storage.recipes import config_root, recipes
 
 _DATASET = "train_dataloader.dataset"
 _VIEWS = f"{_DATASET}.views"
-_BATCH, _PASSES = "train_dataloader.batch_size", "optim_wrapper.accumulative_counts"
+_BATCH, _ACCUMULATION = "train_dataloader.batch_size", "optim_wrapper.accumulative_counts"
 _LENGTH = ("train_cfg.max_epochs", "train_cfg.max_iters", "train_cfg.minutes")
-_MIXING = {"type": "EMAHook", "decay": 0}
+_KEEP_START = {"type": "EMAHook", "decay": 0}
 _RECALLED = (
     *("model", "train_dataloader.dataset", "train_dataloader.max_batch_size"),
     *("train_dataloader.total_batch", "optim_wrapper", "auto_scale_lr", "param_scheduler"),
@@ -32,7 +32,7 @@ _RECALLED = (
 
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key. A dict that replaces its base, or whose keys have dots, is one leaf."""
+    """The values by dotted key. A dict with `_delete_`, or with dots in its keys, stays whole."""
     for key, value in values.items():
         plain = isinstance(value, dict) and all(str(inner).isidentifier() for inner in value)
         if plain and not value.pop("_delete_", False):
@@ -48,7 +48,7 @@ def _shipped_bases(path: Path) -> list[Path]:
 
 
 def _stated(source: ConfigSource) -> dict[str, Any]:
-    """What a config says itself, as against what it takes from the recipes that we ship."""
+    """The keys that a config sets itself, without those that it inherits from our recipes."""
     file = source.filename if isinstance(source, Config) else source
     if isinstance(file, str) and not Path(file).is_file() and file in recipes():
         return {}
@@ -82,7 +82,7 @@ def compose(
 ) -> dict[str, Any]:
     """The config `source` with the dotted `options`, for a new run or one from `checkpoint`."""
     config, own, options = load_config(source), _stated(source), dict(options)
-    if isinstance(options.get("adapt"), Mapping):  # changes its keys, and keeps the other ones
+    if isinstance(options.get("adapt"), Mapping):  # merge it into the section, key by key
         options = dict(_leaves(read_config({"adapt": options.pop("adapt")}))) | options
     for key, value in options.items():
         _set(config, key, value)
@@ -145,16 +145,16 @@ def _recall(
     saved: Mapping[str, Any],
     state: Mapping[str, Any],
 ) -> None:
-    """Take the recipe's part of the config from `saved`, since recipes change between releases."""
+    """Restore the recipe's keys from `saved`, since recipes change between releases."""
     keys, asked = list(_RECALLED), config["adapt"]
     if state["iter"] < state["max_iters"] and not stated.keys() & {*_LENGTH}:
         keys += [*_LENGTH, "train_cfg.end_at_iter"]
-    passes, batch = _get(config, _PASSES), _get(config, _BATCH)
+    passes, batch = _get(config, _ACCUMULATION), _get(config, _BATCH)
     for key in keys:
         if _get(saved, key) is not None or _get(config, key) is not None:
             set_option(config, key, _get(saved, key))
     if batch not in (None, _get(saved, _BATCH), state.get("batch_size")):
-        set_option(config, _PASSES, passes)  # the user trades one against the other
+        set_option(config, _ACCUMULATION, passes)  # the saved one suits only the saved batch
     for key, value in stated.items():
         if any(_overlap(key, recalled) for recalled in keys if recalled != "adapt"):
             _set(config, key, value)
@@ -166,11 +166,11 @@ def _recall(
 
 def add_hooks(config: dict[str, Any], hooks: Sequence[Any], resuming: bool) -> None:
     """Add `hooks`, and the averaging that `adapt.keep_start` asks for."""
-    # A saved config.py has the hook that was added here, which must give way to --ema.
-    own = config["custom_hooks"] = [hook for hook in config["custom_hooks"] if hook != _MIXING]
+    # A saved config.py already has the hook that is added below. Drop it, so --ema can replace it.
+    own = config["custom_hooks"] = [h for h in config["custom_hooks"] if h != _KEEP_START]
     averaged = any(is_of_type(hook, "EMAHook") for hook in own)
     own += [hook for hook in hooks if not (averaged and hook == {"type": "EMAHook"})]
     # A resumed run gets its hook back from the checkpoint.
     averaged = resuming or any(is_of_type(hook, "EMAHook") for hook in own)
     if Adapt.of(config["adapt"]).keep_start and not averaged:
-        own.append(dict(_MIXING))
+        own.append(dict(_KEEP_START))

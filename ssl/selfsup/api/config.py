@@ -67,7 +67,7 @@ _LOWEST = {
 
 
 def _copy(value: Any) -> Any:
-    """Containers copied as plain ones; data sets and functions inside them shared."""
+    """Copy into plain dicts and lists. Data sets and functions are shared, not copied."""
     if isinstance(value, Mapping):
         return {key: _copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -143,7 +143,7 @@ def _defaults() -> dict[str, Any]:
 def set_option(config: dict[str, Any], dotted: str, value: Any) -> None:
     """Set `a.b.0.c`. The last key may be new: `check` and the registries judge those."""
     *parents, last = dotted.split(".")
-    check_keys([*parents, last][:1], {*config, "model", "custom_imports"}, "the config")
+    check_keys(dotted.split(".")[:1], {*config, "model", "custom_imports"}, "the config")
     node: Any = config
     for depth, key in enumerate([*parents, last]):
         where = ".".join(parents[:depth])
@@ -165,7 +165,7 @@ def set_option(config: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def _check_top_level(config: dict[str, Any], known: set[str]) -> None:
-    """A file may hold variables of its own, but not ones that look as if they did something."""
+    """Allow a file's own variables, but refuse misspelt keys and those that have no effect here."""
     for key in sorted(config.keys() - known):
         value, optimizer = config[key], config["optim_wrapper"].get("optimizer") or {}
         unused = (

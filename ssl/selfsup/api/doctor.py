@@ -12,7 +12,7 @@ def doctor(*, device: str | None = None) -> dict[str, Any]:
 
     Under torchrun all processes call this, and it also runs an all-reduce among them.
     """
-    try:  # here, since it must also be of use where torch itself is broken
+    try:  # imported here, to report a broken torch too
         from selfsup.engine.diagnosis import examine
     except (ImportError, OSError) as error:
         raise SelfsupError(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.opening import open_images
@@ -24,8 +24,8 @@ from selfsup.tasks.features.embedding import features_of
 
 def embed(
     weights: Weights,
-    images: str | os.PathLike[str] | Mapping[str, Any] | Dataset[Any],
-    out: str | os.PathLike[str] | None = None,
+    images: Source | Dataset[Any],
+    out: StrPath | None = None,
     *,
     image_size: int | None = None,
     batch_size: int | None = None,

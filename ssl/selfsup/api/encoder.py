@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from selfsup.api.arguments import check_at_least
 from selfsup.backbones.base import Backbone
 from selfsup.data.formats import fitted, with_format
 from selfsup.data.opening import open_images, resolve_settings
 from selfsup.data.settings import DataSettings
-from selfsup.errors import SelfsupError
 from selfsup.models.build import with_channels
 from selfsup.models.fuse import for_inference
 from selfsup.models.model import Model
@@ -70,7 +70,5 @@ def _exported(path: str, data: DataSettings, device: str | None) -> Any:
 
 
 def check_loading(batch_size: int | None, workers: int | None) -> None:
-    if batch_size is not None and batch_size < 1:
-        raise SelfsupError(f"The batch size must be positive, not {batch_size}.")
-    if workers is not None and workers < 0:
-        raise SelfsupError(f"The number of workers must be 0 or more, not {workers}.")
+    check_at_least(1, batch_size=batch_size)
+    check_at_least(0, workers=workers)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import data_keys
 from selfsup.api.outputs import check_json_output
 from selfsup.data.targets.detections import read_results
 from selfsup.deploy.loading import open_for

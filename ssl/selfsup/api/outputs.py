@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
-from selfsup.data.readers.files import peek
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import check_writable
 
+# Each record that we write has one of these sets of keys, or is scores and so only numbers.
+_RESULT_KEYS = (
+    {"layout", "problems"},  # check
+    {"backend", "model", "device"},  # bench
+    {"missing_extras", "errors"},  # doctor
+    {"weights", "size_mb"},  # probe of several weights
+    {"weights", "error"},
+    {"image_id", "category_id", "score"},  # saved predictions
+)
 
-def _holds(start: bytes) -> str | None:
-    """What a file holds, if it cannot be the scores or predictions of an earlier command."""
-    if start.strip()[:1] not in (b"", b"{", b"["):
-        return "something other than JSON"
-    if b'"export_format"' in start:
-        return "the description of an export"
-    if start.lstrip().startswith(b"{") and (b'"categories"' in start or b'"category_id"' in start):
-        return "annotations"
-    return None
 
-
-def check_json_output(target: str | Path, *inputs: str | Path | None) -> None:
-    """Refuse a `target` that cannot be written, or that would replace the user's own data."""
+def check_json_output(target: str | Path, *inputs: Any) -> None:
+    """Allow only a new file, an empty one, or an earlier result that is not among `inputs`."""
     check_writable(target)
     if not os.path.isfile(target):
         return
-    is_input = any(p and os.path.exists(p) and os.path.samefile(p, target) for p in inputs)
-    if held := "an input of this command" if is_input else _holds(peek(Path(target))):
-        raise SelfsupError(f"Will not overwrite {target}: it holds {held}. Name another file.")
+    paths = [each for each in inputs if isinstance(each, str | Path) and os.path.exists(each)]
+    if any(os.path.samefile(path, target) for path in paths):
+        raise SelfsupError(f"Will not overwrite {target}: this command uses it. Name another file.")
+    if not _is_earlier_result(Path(target)):
+        raise SelfsupError(
+            f"Will not overwrite {target}: it is not an earlier result. Name another file."
+        )
+
+
+def _is_earlier_result(path: Path) -> bool:
+    try:
+        content = json.loads(path.read_bytes().strip() or "[]")
+    except (OSError, ValueError):
+        return False
+    if isinstance(content, dict) and {*map(type, content.values())} <= {int, float, type(None)}:
+        return True
+    records = content if isinstance(content, list) else [content]
+    return all(
+        isinstance(record, dict) and any(keys <= record.keys() for keys in _RESULT_KEYS)
+        for record in records
+    )

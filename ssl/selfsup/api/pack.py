@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from selfsup.api.arguments import check_at_least, data_keys
 from selfsup.console import logger
 from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings, absolute
@@ -19,23 +21,26 @@ def pack(
     size: int = 256,
     jpeg: int | None = None,
     shard_mb: float = 2048,
+    cfg_options: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Path:
     """Write the images of `path`, with their splits and labels, to the new folder `out`.
 
     Args:
-        size: Images with a longer shorter side are shrunk to it. 0 keeps every size.
+        size: Larger images are shrunk until their shorter side is this. 0 keeps every size.
         jpeg: Store JPEGs of this quality, which are smaller than raw pixels but need decoding.
         shard_mb: Size at which the next shard starts.
         settings: Keys of the `data` config, such as `skip_unreadable_val`.
     """
-    if size < 0:
-        raise SelfsupError(f"--size must be a number of pixels, or 0 for no resizing, not {size}.")
+    check_at_least(0, size=size)
     if jpeg is not None and not 1 <= jpeg <= 100:
         raise SelfsupError(f"--jpeg takes a quality from 1 to 100, not {jpeg}.")
     if not shard_mb > 0:
         raise SelfsupError(f"--shard-mb must be above 0, not {shard_mb}.")
-    limits, out = DataSettings.from_config(settings), Path(out).expanduser()
+    limits, out = (
+        DataSettings.from_config(data_keys(cfg_options) | settings),
+        Path(out).expanduser(),
+    )
     layout = open_dataset(absolute(path), limits)
     for note in layout.notes:
         logger.info(note)

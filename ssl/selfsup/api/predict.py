@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import data_keys
 from selfsup.deploy.loading import open_for
 from selfsup.tasks.results import Predictions
 from selfsup.tasks.scored_split import ScoredSplit

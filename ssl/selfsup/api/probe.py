@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import torch
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.console import forget_warnings, logger
 from selfsup.data.opening import open_splits
@@ -28,14 +29,8 @@ from selfsup.tasks.features.validation import FeaturePass
 from selfsup.tasks.passes import Pass, build_passes
 from selfsup.weights.starts import learned_from_labels
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
 
-
-@overload
-def probe(weights: Weights, data: Source, **options: Any) -> Measured: ...
-@overload
-def probe(weights: list[Any] | tuple[Any, ...], data: Source, **options: Any) -> list[Any]: ...
-def probe(  # type: ignore[misc]
+def probe(
     weights: Weights | Sequence[Weights],
     data: Source,
     *,
@@ -45,8 +40,8 @@ def probe(  # type: ignore[misc]
     workers: int | None = None,
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
-    save: str | os.PathLike[str] | None = None,
-) -> Measured | list[Any]:
+    save: StrPath | None = None,
+) -> Any:
     """Score the features of `weights` on the held-out part of `data`, split as for training.
 
     A list of weights gives a list of such dicts, in the same order. Each also has `weights`, size,
@@ -60,11 +55,18 @@ def probe(  # type: ignore[misc]
     """
     forget_warnings()
     check_loading(batch_size, workers)
-    if evaluators is not None:
-        _refuse_detection_metrics(evaluators)
+    for evaluator in build_evaluators(evaluators) if evaluators else ():
+        if evaluator.task == "detections":
+            name = type(evaluator).__name__
+            raise SelfsupError(f"{name} scores a detector's boxes. Use `selfsup evaluate`.")
+    if "data.label_fraction" in (cfg_options or {}):
+        raise SelfsupError(
+            "data.label_fraction is for the linear and finetune recipes. To probe with few labels, "
+            "use the evaluator FewShot or KNN(shots=N)."
+        )
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
     settings = DataSettings.from_config(
-        {"source": source, "image_size": image_size, **_data_keys(cfg_options or {})}
+        {"source": source, "image_size": image_size, **data_keys(cfg_options)}
     )
     if save is not None:
         check_target(weights, settings, Path(save))
@@ -73,19 +75,20 @@ def probe(  # type: ignore[misc]
     encoder = None if several else open_encoder(given[0], settings, device)
     splits = open_splits(settings)
     for note in splits.notes:
-        if "best.pth" not in note:
-            logger.info(note)
+        logger.info(note)
     chosen = build_evaluators(
         evaluators or _defaults(settings, splits, given), splits.bank is not None
     )
     passes = build_passes(chosen, settings, batch_size=batch_size, workers=workers)
-    if not isinstance(weights, list | tuple):
-        scores = _score(encoder, passes, splits)
-        if save is not None:
-            save_probe(
-                weights, encoder, settings, Path(save), batch_size=batch_size, workers=workers
-            )
-        return scores
+    if several:
+        return _ranked(given, partial(open_encoder, data=settings, device=device), passes, splits)
+    scores = _score(encoder, passes, splits)
+    if save is not None:
+        save_probe(given[0], encoder, settings, Path(save), batch_size=batch_size, workers=workers)
+    return scores
+
+
+def _ranked(weights: list[Any], opener: Any, passes: Sequence[Pass], splits: Splits) -> list[Any]:
     rows: list[Any] = []
     for number, each in enumerate(weights, 1):
         named = isinstance(each, str | os.PathLike)
@@ -93,7 +96,7 @@ def probe(  # type: ignore[misc]
         logger.info(f"{number}/{len(weights)}: {name}")
         rows.append(row := Measured({"weights": name}))  # type: ignore[dict-item]
         try:
-            encoder = open_encoder(each, settings, device)
+            encoder = opener(each)
             row |= _score(encoder, passes, splits)
             row |= _costs(encoder, passes)
         except SelfsupError as error:
@@ -143,19 +146,3 @@ def _defaults(settings: DataSettings, splits: Splits, weights: Sequence[Any]) ->
     pooled = ["LeaveOneOut", "LinearCV"] if single and len(splits.bank) <= 2000 else ["LeaveOneOut"]
     linear = "LinearProbe" if single else "LinearSVM"
     return [*(pooled if few else []), "KNN", linear, "RankMe", "Spread"]
-
-
-def _refuse_detection_metrics(specs: Sequence[Any]) -> None:
-    for evaluator in build_evaluators(specs):
-        if evaluator.task == "detections":
-            name = type(evaluator).__name__
-            raise SelfsupError(f"{name} scores a detector's boxes. Use `selfsup evaluate`.")
-
-
-def _data_keys(options: Mapping[str, Any]) -> dict[str, Any]:
-    if "data.label_fraction" in options:
-        raise SelfsupError(
-            "data.label_fraction is for the linear and finetune recipes. To probe with few labels, "
-            "use the evaluator FewShot or KNN(shots=N)."
-        )
-    return data_keys(options)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from selfsup.api.arguments import StrPath, check_at_least
 from selfsup.api.encoder import open_encoder
 from selfsup.console import logger
 from selfsup.deploy.loading import open_model
@@ -20,7 +21,6 @@ from selfsup.search import choice
 from selfsup.storage import auto
 from selfsup.storage.atomic import write_text
 
-StrPath = str | os.PathLike[str]
 FILE_NAME = "report.html"
 
 
@@ -35,7 +35,7 @@ def report(
     """Write the page and return its path. Nothing in a run folder is executed.
 
     Args:
-        runs: A folder of `auto` gives the page of its search, or among others its winning run.
+        runs: A folder of `auto` gives the page of its search. Among several, its winning run.
         out: By default report.html, in the folder of a single run and else in the current one.
         data: Where the runs' images are now.
         images: How many to sample for pictures. None: what takes a few seconds. 0: no pictures.
@@ -46,8 +46,7 @@ def report(
     target = Path(out or (folders[0] / FILE_NAME if len(folders) == 1 else FILE_NAME))
     if target.suffix.lower() not in (".html", ".htm"):
         raise SelfsupError(f"The report goes into a file named like report.html, not {target}.")
-    if images is not None and images < 0:
-        raise SelfsupError(f"--images must be 0 or more, not {images}.")
+    check_at_least(0, images=images)
     searches = {f: auto.Search.open(f) for f in folders if (f / auto.FILE_NAME).is_file()}
     for folder, search in searches.items():
         if search.winner is None:

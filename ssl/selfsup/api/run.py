@@ -15,7 +15,7 @@ from selfsup.storage.run_folder import holds_run, read_summary
 
 @dataclass(frozen=True)
 class Run:
-    """A run's outcome. It stands for its folder wherever a path or WEIGHTS is expected.
+    """A run's outcome. It can be passed in place of its folder, as a path or as WEIGHTS.
 
     Attributes:
         scores: The last validation's scores.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.api.data_options import data_keys
+from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.console import forget_warnings
 from selfsup.data.settings import DataSettings
@@ -19,8 +19,6 @@ from selfsup.tasks.classification.pool_features import PoolFeatures
 from selfsup.tasks.classification.selection import choose
 from selfsup.tasks.classification.worklist import check_worklist, write_worklist
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
-
 
 def select(
     weights: Weights,
@@ -28,7 +26,7 @@ def select(
     count: int = 100,
     *,
     labelled: Source | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: StrPath | None = None,
     image_size: int | None = None,
     batch_size: int | None = None,
     workers: int | None = None,

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any, get_origin
 
 from torch import nn
 from torch.utils.data import Dataset
 
+from selfsup.api.arguments import Source, StrPath
 from selfsup.api.compose import add_hooks, compose
 from selfsup.api.config import ConfigSource, check
-from selfsup.api.run import Run as Run
+from selfsup.api.run import Run
 from selfsup.console import duration, forget_warnings, logger
 from selfsup.engine.hooks.build import build_hooks, is_of_type
 from selfsup.engine.resume import adopt
@@ -33,30 +35,29 @@ from selfsup.storage.checkpoint import load_checkpoint
 from selfsup.storage.run_folder import RunFolder, holds_run, load_last, read_summary
 from selfsup.weights.load import weights_name
 
-StrPath = str | Path
 _RUNS = Path("work_dirs")
 
 
 def train(
     config: ConfigSource,
     *,
-    data: StrPath | Mapping[str, Any] | Dataset | None = None,
-    val_data: StrPath | Mapping[str, Any] | Dataset | None = None,
-    work_dir: StrPath | None = None,
-    weights: StrPath | Run | nn.Module | None = None,
-    backbone: str | nn.Module | None = None,
-    image_size: int | None = None,
-    batch_size: int | None = None,
-    epochs: int | None = None,
-    iters: int | None = None,
-    minutes: float | None = None,
-    views: str | None = None,
-    workers: int | None = None,
+    data: Annotated[Source | Dataset | None, "data.source"] = None,
+    val_data: Annotated[Source | Dataset | None, "data.val_source"] = None,
+    work_dir: Annotated[StrPath | None, "work_dir"] = None,
+    weights: Annotated[StrPath | nn.Module | None, "weights"] = None,
+    backbone: Annotated[str | nn.Module | None, "backbone"] = None,
+    image_size: Annotated[int | None, "data.image_size"] = None,
+    batch_size: Annotated[int | None, "train_dataloader.batch_size"] = None,
+    epochs: Annotated[int | None, "train_cfg.max_epochs"] = None,
+    iters: Annotated[int | None, "train_cfg.max_iters"] = None,
+    minutes: Annotated[float | None, "train_cfg.minutes"] = None,
+    views: Annotated[str | None, "views"] = None,
+    workers: Annotated[int | None, "train_dataloader.num_workers"] = None,
+    teacher: Annotated[StrPath | None, "model.teacher"] = None,
+    device: Annotated[str | None, "device"] = None,
+    seed: Annotated[int | None, "randomness.seed"] = None,
+    amp: Annotated[bool | None, "amp.enable"] = None,
     val_interval: int | None = None,
-    teacher: StrPath | Run | None = None,
-    device: str | None = None,
-    seed: int | None = None,
-    amp: bool | None = None,
     resume: bool | StrPath = False,
     hooks: Sequence[Any] = (),
     loggers: Sequence[str] = (),
@@ -65,9 +66,9 @@ def train(
 ) -> Run:
     """Train the recipe, config file or dict `config`. The options are those of `selfsup train`.
 
-    `hooks` are added to the config's `custom_hooks`. A stop signal raises `Interrupted`, a kind
-    of KeyboardInterrupt, after a checkpoint is saved. `minutes` count from `began`, as
-    `time.time()` gives it, or else from this call.
+    An argument sets the config key that its annotation names. `hooks` are added to `custom_hooks`.
+    A stop signal raises `Interrupted`, a kind of KeyboardInterrupt, after a checkpoint is saved.
+    `minutes` count from `began`, as `time.time()` gives it, or else from this call.
     """
     began = began or time.time()
     forget_warnings()
@@ -77,25 +78,9 @@ def train(
         backbone, image_size = named(backbone, image_size)
     if isinstance(weights, nn.Module):
         weights, image_size = named(weights, image_size)
-    options = {
-        "data.source": data,
-        "data.val_source": val_data,
-        "data.image_size": image_size,
-        "work_dir": work_dir,
-        "weights": None if weights is None else weights_name(weights),
-        "backbone": backbone,
-        "train_dataloader.batch_size": batch_size,
-        "train_dataloader.num_workers": workers,
-        "train_cfg.max_epochs": epochs,
-        "train_cfg.max_iters": iters,
-        "train_cfg.minutes": minutes,
-        "views": views,
-        "model.teacher": None if teacher is None else weights_name(teacher),
-        "device": device,
-        "randomness.seed": seed,
-        "amp.enable": amp,
-    }
-    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    weights, teacher = (None if each is None else weights_name(each) for each in (weights, teacher))
+    arguments = locals()
+    given = {key: arguments[name] for name, key in _KEYS.items() if arguments[name] is not None}
     if epochs is not None:
         given |= {"train_cfg.max_iters": None, "train_cfg.minutes": None}
     elif iters is not None:
@@ -112,6 +97,13 @@ def train(
 
     name = Path(config).stem if isinstance(config, str | Path) else "run"
     return _execute(configure, name, resume, began)
+
+
+_KEYS = {
+    name: hint.__metadata__[0]
+    for name, hint in inspect.get_annotations(train, eval_str=True).items()
+    if get_origin(hint) is Annotated
+}
 
 
 def _set_interval(config: dict[str, Any], interval: int, by_epoch: bool) -> None:
@@ -131,7 +123,7 @@ def _execute(
         )
         if checkpoint is not None:
             config = configure(checkpoint)
-        # Only the first process writes, and its path may not be one that other machines can make.
+        # Only the first process writes. Another machine may lack the folder, and gets a dummy.
         shared = rank() == 0 or folder.is_dir()
         config["work_dir"] = str(folder if shared else held.enter_context(TemporaryDirectory()))
         if checkpoint is not None:
@@ -217,5 +209,5 @@ def _leave_report(folder: Path, device: str) -> None:
         from selfsup.api.report import report
 
         logger.info(f"Report: {report([folder], device=device)}")
-    except Exception as error:  # days of training must not end in failure over a picture
+    except Exception as error:  # a failed report must not fail a finished run
         logger.warning(f"No report was written ({error}). Try `selfsup report {folder}`.")

@@ -18,14 +18,12 @@ from selfsup.engine.hooks.build import is_of_type
 from selfsup.errors import SelfsupError, suggest
 from selfsup.evaluation.outcomes import Measured
 from selfsup.evaluation.significance import restored, stored
-from selfsup.reports.transfer import Comparison, Row, rows_of
+from selfsup.reports.transfer import Comparison, rows_of
 from selfsup.storage import transfer_folder
 from selfsup.tasks.base import task_of
 from selfsup.weights.starts import find_starts
 
-__all__ = ["Comparison", "Row", "transfer"]
-
-# A recipe's epochs over few labels are too few steps for a new head to use any backbone.
+# With few labels, a recipe's epochs are too few steps to train the new head.
 LEAST_ITERS = 300
 
 
@@ -40,10 +38,6 @@ def transfer(
     fractions: Sequence[float] = (1.0,),
     split: str | None = None,
     metric: str | None = None,
-    image_size: int | None = None,
-    batch_size: int | None = None,
-    epochs: int | None = None,
-    iters: int | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     **train_options: Any,
 ) -> Comparison:
@@ -52,7 +46,7 @@ def transfer(
     All starts get the same schedule, seeds and label subsets, and are scored with their last
     weights. Calling it again resumes; more weights, seeds or fractions may be added then.
     The runs are scored on `split` of `data`, else on `val_data`, else as in training.
-    `train_options` (`device`, `workers`, `amp`) go to `train`.
+    `train_options`, such as `epochs`, `image_size` and `device`, go to `train`.
     """
     if seeds < 1 or not fractions or not all(0 < share <= 1 for share in fractions):
         raise SelfsupError("Give at least one seed, and label fractions above 0 and up to 1.")
@@ -76,10 +70,11 @@ def transfer(
     part = task.transfer_data(settings, split)
     starts = find_starts([weights] if isinstance(weights, str | os.PathLike) else weights)
 
-    schedule = dict(image_size=image_size, batch_size=batch_size, epochs=epochs, iters=iters)
+    schedule = {k: train_options.get(k) for k in ("image_size", "batch_size", "epochs", "iters")}
     identity = {"data": os.path.realpath(data), "recipe": recipe, **schedule}
     identity |= {"amp": bool(train_options.get("amp")), "training split": part.training_digest}
-    stated = epochs or iters or any(key.startswith("train_cfg") for key in cfg_options or ())
+    length = schedule["epochs"] or schedule["iters"]
+    stated = length or any(key.startswith("train_cfg") for key in cfg_options or ())
     if least := transfer_folder.claim(folder, identity, 0 if stated else LEAST_ITERS):
         recipe["train_cfg"].setdefault("min_iters", least)
     # Only the last weights are scored, so nothing is picked on the scored split.
@@ -101,9 +96,9 @@ def transfer(
             )
             own = copy.deepcopy(recipe)
             own["data"]["label_fraction"] = fraction
-            if start.weights is None:  # frozen random layers would be a straw man
+            if start.weights is None:  # train all layers: freezing random ones is unfair
                 own["model"]["backbone"] = dict(start.spec)
-            options: dict[str, Any] = {**schedule, **train_options, "seed": seed, "resume": True}
+            options = train_options | {"seed": seed, "resume": True}
             train(own, data=str(data), work_dir=run, weights=start.weights, **options)
             scoring = {"device": train_options.get("device"), **task.transfer_options}
             scores = evaluate(run, part.source, split=part.split, **scoring)

@@ -1,15 +1,12 @@
-"""`selfsup bench`."""
+"""Latency, memory and accuracy in real runtimes."""
 
-from __future__ import annotations
-
-import argparse
-import inspect
 import sys
 from typing import Any
 
-from selfsup.cli import cfg_options
-from selfsup.cli.onnx_options import image_size
+from selfsup.cli import options as shared
+from selfsup.cli.options import Group, Option
 from selfsup.cli.table import print_table
+from selfsup.storage.atomic import write_json
 
 EXAMPLE = "selfsup bench detector.onnx --backend onnxruntime openvino --data bccd/ --json b.json"
 
@@ -30,90 +27,87 @@ _LINES = [
     ("scored split", "split", ""),
     ("scored images", "images", ","),
 ]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="an .onnx or .engine file, or WEIGHTS (exported as needed)")
-    add(
+OPTIONS = [
+    Option("model", "an .onnx or .engine file, or WEIGHTS (exported as needed)"),
+    Option(
         "--backend",
+        "any of torch, onnxruntime, openvino, tensorrt (default: the one that suits MODEL)",
         nargs="+",
         action="extend",
         metavar="NAME",
-        help="any of torch, onnxruntime, openvino, tensorrt (default: the one that suits MODEL)",
-    )
-    add("--weights", help="what torch runs when MODEL is an .onnx file")
-    add("--json", metavar="FILE", help="also write the figures, hardware and versions")
+    ),
+    Option("--weights", "what torch runs when MODEL is an .onnx file"),
+    shared.JSON.but("also write the figures, hardware and versions"),
+    Group(
+        "runtime",
+        shared.DEVICE.but("cpu, cuda or cuda:N; gpu or npu for OpenVINO (default: cpu)"),
+        Option("--device-id", "as nvidia-smi counts (default: 0)", type=int),
+        Option("--threads", "default: the physical cores", type=int),
+        shared.BATCH_SIZE.but("default: 1, or what the model is fixed to"),
+        shared.IMAGE_SHAPE.but("for a model that takes any size"),
+        Option(
+            "--precision",
+            "default: as MODEL is stored; auto lets the runtime go lower",
+            choices=("fp32", "fp16", "bf16", "int8", "auto"),
+        ),
+        Option("--stream", "TensorRT: enqueue on a CUDA stream", action="store_true"),
+    ),
+    Group(
+        "measurement",
+        Option("--iterations", "timed runs (default: 100, or --data once)", type=int),
+        Option("--warmup", "untimed runs first (default: a fifth as many)", type=int),
+        Option("--repeats", "runs of each batch (default: 1)", type=int),
+        shared.DATA.but("time on these images, and score the results"),
+        shared.SPLIT,
+        Option("--no-eval", "only time on --data", dest="evaluate", action="store_false"),
+        shared.CFG_OPTIONS.but("how to read --data, such as data.encoding=cp1252"),
+    ),
+    Group(
+        "models from elsewhere",
+        Option("--mean", "on a scale of 0 to 1 (default: ImageNet's)", type=float, nargs="+"),
+        Option("--std", "on a scale of 0 to 1 (default: ImageNet's)", type=float, nargs="+"),
+        Option(
+            "--detr",
+            "how a DETR's logits become scores (default: by the outputs' names)",
+            choices=("sigmoid", "softmax"),
+        ),
+        Option(
+            "--class-ids",
+            "whether a DETR's logit N stands for category id N or for the Nth class",
+            choices=("category", "index"),
+        ),
+    ),
+]
 
-    add = parser.add_argument_group("runtime").add_argument
-    add("--device", help="cpu, cuda or cuda:N; gpu or npu for OpenVINO (default: cpu)")
-    add("--device-id", type=int, metavar="N", help="as nvidia-smi counts (default: 0)")
-    add("--threads", type=int, metavar="N", help="default: the physical cores")
-    add("--batch-size", type=int, metavar="N", help="default: 1, or what the model is fixed to")
-    add("--image-size", type=image_size, metavar="N|HxW", help="for a model that takes any size")
-    add(
-        "--precision",
-        choices=("fp32", "fp16", "bf16", "int8", "auto"),
-        help="default: as MODEL is stored; auto lets the runtime go lower",
-    )
-    add("--stream", action="store_true", help="TensorRT: enqueue on a CUDA stream")
 
-    add = parser.add_argument_group("measurement").add_argument
-    add("--iterations", type=int, metavar="N", help="timed runs (default: 100, or --data once)")
-    add("--warmup", type=int, metavar="N", help="untimed runs first (default: a fifth as many)")
-    add("--repeats", type=int, default=1, metavar="N", help="runs of each batch (default: 1)")
-    add("--data", metavar="PATH", help="time on these images, and score the results")
-    add("--split", metavar="NAME", help="to score on (default: as selfsup evaluate chooses)")
-    add("--no-eval", dest="evaluate", action="store_false", help="time on --data without scoring")
-    cfg_options.add_argument(parser, "how to read --data, such as data.encoding=cp1252")
-
-    add = parser.add_argument_group("models from elsewhere").add_argument
-    add("--mean", type=float, nargs="+", metavar="X", help="0 to 1 scale (default: ImageNet's)")
-    add("--std", type=float, nargs="+", metavar="X", help="0 to 1 scale (default: ImageNet's)")
-    add(
-        "--detr",
-        choices=("sigmoid", "softmax"),
-        help="how a DETR's logits become scores (default: by the outputs' names)",
-    )
-    add(
-        "--class-ids",
-        choices=("category", "index"),
-        help="whether a DETR's logit N stands for category id N or for the Nth class",
-    )
-
-
-def run(options: argparse.Namespace) -> int:
+def run(imports: list[str], json: str | None = None, **options: Any) -> int:
     from selfsup.api.bench import bench
-    from selfsup.api.outputs import check_json_output
-    from selfsup.storage.atomic import write_json
 
-    if options.json:
-        check_json_output(options.json, options.data)
-    given: dict[str, Any] = vars(options) | {"cfg_options": cfg_options.read(options)}
-    rows = bench(**{key: given[key] for key in inspect.signature(bench).parameters})
+    rows = bench(**options, imports=imports)
     measured = [row for row in rows if "error" not in row]
     if measured:
         _show(measured)
     for row in rows:
         if "error" in row:
             print(f"error: {row['backend']}: {row['error']}", file=sys.stderr)
-    if options.json:
-        write_json(options.json, rows if len(rows) > 1 else rows[0])
+    if json:
+        write_json(json, rows if len(rows) > 1 else rows[0])
     return int(len(measured) < len(rows))
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
+    from selfsup.evaluation import names
     from selfsup.tasks.base import all_tasks
 
     scores = {
-        key: (key, key, ".4f" if task.full_score == 1 else ".2f")
+        key: (names.with_key(key), key, ".4f" if task.full_score == 1 else ".2f")
         for task in all_tasks()
         for key in task.bench_scores
     }
     lines = [["", *(row["backend"] for row in rows)]]
     for label, key, style in (*_LINES, *scores.values()):
         cells = ["-" if row.get(key) is None else format(row[key], style) for row in rows]
-        if any(key in row for row in rows):
+        if any(key in names.printed_keys(row) for row in rows):
             lines.append([label, *cells])
     print_table(lines)
     first = rows[0]

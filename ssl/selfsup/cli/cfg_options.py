@@ -1,4 +1,4 @@
-"""The --cfg-options flag."""
+"""Reading the words of --cfg-options."""
 
 from __future__ import annotations
 
@@ -9,10 +9,16 @@ from typing import Any
 from selfsup.errors import SelfsupError
 
 
-def add_argument(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument(
-        "--cfg-options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=help
-    )
+class ReadPairs(argparse.Action):
+    """Collects KEY=VALUE words in a dict, also when the flag is repeated."""
+
+    def __call__(self, parser: Any, options: Any, words: Any, flag: str | None = None) -> None:
+        values = vars(options).setdefault(self.dest, {})
+        for word in words:
+            key, equals, text = word.partition("=")
+            if not (key and equals):
+                raise SelfsupError(f"{flag} takes KEY=VALUE, not '{word}'.")
+            values[key] = parse_value(text)
 
 
 def parse_value(text: str) -> Any:
@@ -35,13 +41,3 @@ def parse_value(text: str) -> Any:
         return convert(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, TypeError):
         return text
-
-
-def read(options: argparse.Namespace) -> dict[str, Any]:
-    values = {}
-    for pair in options.cfg_options:
-        key, equals, text = pair.partition("=")
-        if not (key and equals):
-            raise SelfsupError(f"--cfg-options takes KEY=VALUE, not '{pair}'.")
-        values[key] = parse_value(text)
-    return values

@@ -1,49 +1,37 @@
-"""selfsup evaluate"""
+"""Score a classifier, a detector or a segmenter on a data set."""
 
-from __future__ import annotations
+from typing import Any
 
-import argparse
-
-from selfsup.cli import cfg_options, detection_options
+from selfsup.cli import options as shared
+from selfsup.cli.options import Option
+from selfsup.cli.score import SCORING, show
+from selfsup.cli.slicing import SLICING, with_slicing
 from selfsup.errors import SelfsupError
 
 EXAMPLE = "selfsup evaluate work_dirs/fcos --data cells/ --split test --plots plots/"
+OPTIONS = [
+    shared.TRAINED_MODEL,
+    shared.DATA.but("images with labels, boxes or masks", required=True),
+    *SCORING,
+    Option("--save-predictions", "write the detections as COCO results", metavar="FILE"),
+    Option("--no-score", "only save them, as for a set without labels", action="store_true"),
+    shared.SKIP_UNREADABLE,
+    *shared.INFERENCE,
+    SLICING,
+]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("weights", metavar="WEIGHTS", help="run folder, checkpoint or ONNX file")
-    add("--data", required=True, metavar="PATH", help="images with labels, boxes or masks")
-    detection_options.add_scoring(parser)
-    add("--save-predictions", metavar="FILE", help="write the detections as COCO results")
-    add("--no-score", action="store_true", help="only save them, as for a set without labels")
-    add("--skip-unreadable", action="store_true", help="leave unreadable images out of the score")
-    detection_options.add_inference(parser)
-    cfg_options.add_argument(parser, "how to read the data, such as data.channels=[2,1,0]")
-
-
-def run(options: argparse.Namespace) -> None:
-    if options.no_score and not options.save_predictions:
+def run(
+    json: str | None = None, plots: str | None = None, no_score: bool = False, **options: Any
+) -> None:
+    saved = options.get("save_predictions")
+    if no_score and not saved:
         raise SelfsupError("--no-score needs --save-predictions FILE.")
-    detection_options.check_outputs(options, options.data)
-    slicing = detection_options.read_slicing(options)
+    options = with_slicing(options) | ({"metrics": []} if no_score else {})
     from selfsup.api.evaluate import evaluate
 
-    scores = evaluate(
-        options.weights,
-        options.data,
-        split=options.split,
-        metrics=[] if options.no_score else options.metric,
-        save_predictions=options.save_predictions,
-        slicing=slicing,
-        image_size=options.image_size,
-        max_detections=options.max_detections,
-        batch_size=options.batch_size,
-        skip_unreadable=options.skip_unreadable,
-        device=options.device,
-        cfg_options=cfg_options.read(options),
-    )
-    if not options.no_score:
-        detection_options.show(scores, options)
-    if options.save_predictions:
-        print(f"Wrote the predictions for {scores.about} to {options.save_predictions}")
+    scores = evaluate(**options)
+    if not no_score:
+        show(scores, json, plots)
+    if saved:
+        print(f"Wrote the predictions for {scores.about} to {saved}")

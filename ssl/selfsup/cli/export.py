@@ -1,42 +1,46 @@
-"""`selfsup export`"""
+"""Write weights for another framework, or an ONNX model."""
 
-from __future__ import annotations
+from typing import Any
 
-import argparse
-
-from selfsup.cli import onnx_options
+from selfsup.cli.options import BATCH_SIZE, IMAGE_SHAPE, WEIGHTS, Either, Group, Option
 from selfsup.storage.file_kinds import FORMATS
 
 EXAMPLE = "selfsup export work_dirs/simclr backbone.pth --format torchvision"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "weights",
-        metavar="WEIGHTS",
-        help="a run folder, a weights file, timm:NAME, hf:OWNER/NAME or random:BACKBONE",
-    )
-    parser.add_argument(
-        "out",
-        metavar="OUT",
-        help="the file, or for transformers the folder, to write; OUT.json describes it",
-    )
-    parser.add_argument(
-        "--format",
-        choices=FORMATS,
-        help="default: native, which suits every backbone, or onnx when OUT ends in .onnx",
-    )
-    parser.add_argument(
+_POSTPROCESS: dict[str, Any] = {"dest": "postprocess", "action": "store_const"}
+OPTIONS = [
+    WEIGHTS,
+    Option("out", "the file, or for transformers the folder, to write; OUT.json describes it"),
+    Option("--format", "default: onnx if OUT ends in .onnx, else native", choices=FORMATS),
+    Option(
         "--recipe",
+        "the config written for mmdet and detectron2: Mask R-CNN FPN on COCO (default), or Faster "
+        "R-CNN C4 on VOC",
         choices=("coco", "voc"),
-        help="the config written for mmdet and detectron2: Mask R-CNN FPN on COCO (default), "
-        "or Faster R-CNN C4 on VOC",
-    )
-    onnx_options.add_arguments(parser)
+    ),
+    Group(
+        "ONNX",
+        IMAGE_SHAPE.but("default: the size it was trained at; HxW fixes a detector's input"),
+        Either(
+            Option("--dynamic-size", "accept any size (a detector's default)", action="store_true"),
+            Option("--fixed-size", "accept one size", dest="dynamic_size", action="store_false"),
+        ),
+        BATCH_SIZE.but("fix the batch size (default: dynamic)"),
+        Option("--precision", "default: fp32", choices=("fp32", "fp16", "int8")),
+        Option("--calibration", "your own images, to set the int8 ranges", metavar="IMAGES"),
+        Option("--calibration-images", "how many of them to use (default: 64)", type=int),
+        Option("--symmetric", "int8 with zero points of 0, for TensorRT", action="store_true"),
+        Either(
+            Option("--no-nms", "output all candidate boxes", const="decode", **_POSTPROCESS),
+            Option("--no-postprocess", "output the raw head values", const="none", **_POSTPROCESS),
+        ),
+        Option("--no-fuse", "do not fold BatchNorm away", dest="fuse", action="store_false"),
+        Option("--backbone-only", "leave out the model's head", action="store_true"),
+        Option("--opset", "the operator set, 17 to 20 (default: 17)", type=int),
+    ),
+]
 
 
-def run(options: argparse.Namespace) -> None:
+def run(**options: Any) -> None:
     from selfsup.api.export import export
 
-    recipe = {"recipe": options.recipe} if options.recipe else {}
-    export(options.weights, options.out, options.format, **recipe, **onnx_options.read(options))
+    export(**options)

@@ -1,19 +1,13 @@
-"""selfsup list"""
+"""The recipes, backbones and evaluators."""
 
-from __future__ import annotations
-
-import argparse
 import shutil
 import textwrap
 
 EXAMPLE = "selfsup list"
+OPTIONS = ()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
-
-
-def run(options: argparse.Namespace) -> None:
+def run() -> None:
     from selfsup.api.catalogue import catalogue
 
     width = max(60, shutil.get_terminal_size((120, 24)).columns)

@@ -1,45 +1,54 @@
-"""The `selfsup` command. A subcommand is a module with EXAMPLE, `add_arguments` and `run`."""
+"""The `selfsup` command. A subcommand is a module with a summary, EXAMPLE, OPTIONS and `run`.
+
+`run` gets the options that were typed as keywords. It imports its function from `selfsup.api`
+only then, so that --help does not wait for torch.
+"""
 
 from __future__ import annotations
 
 import argparse
 import importlib
+import inspect
 import io
 import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
+from selfsup.api.outputs import check_json_output
+from selfsup.cli.options import Option
 from selfsup.errors import SelfsupError, suggest
+from selfsup.plugins import import_plugins
+from selfsup.version import __version__
 
-COMMANDS = {
-    "demo": "pretrain on scikit-learn's digits in about a minute, then probe and export",
-    "auto": "the best backbone for your images that a time limit allows",
-    "train": "pretrain, or train a classifier, a detector or a segmenter",
-    "probe": "kNN, linear and other scores of a frozen backbone",
-    "embed": "write the features of images to an .npz file",
-    "select": "which images to label, best first",
-    "export": "write weights for another framework, or an ONNX model",
-    "check": "what a data set holds and what is wrong with it",
-    "evaluate": "score a classifier, a detector or a segmenter on a data set",
-    "score": "score saved detections against the ground truth",
-    "predict": "write a trained model's labels, boxes or masks for images",
-    "transfer": "compare backbones by fine-tuning the same detector or segmenter on each",
-    "bench": "latency, memory and accuracy in real runtimes",
-    "report": "one HTML page about one run or several",
-    "pack": "resize images into memory-mapped shards",
-    "doctor": "check this machine's libraries, devices and processes",
-    "list": "the recipes, backbones and evaluators",
-}
-
-_NO_LIBGL = (
-    "OpenCV cannot find a system library ({error}). Install it (apt-get install libgl1 "
+COMMANDS = (
+    *("demo", "auto", "train", "probe", "embed", "select", "export", "check", "evaluate"),
+    *("score", "predict", "transfer", "bench", "report", "pack", "doctor", "list"),
+)
+_INPUTS = ("path", "data", "ground_truth", "predictions")  # which --json must not replace
+_IMPORT = Option(
+    "--import",
+    "your own Python file or module that registers types; may be repeated",
+    dest="imports",
+    action="append",
+    default=[],
+    metavar="FILE",
+)
+_NO_OPENCV = (
+    "OpenCV cannot be loaded ({error}). Install its system libraries (apt-get install libgl1 "
     "libglib2.0-0), or run: pip install --force-reinstall --no-deps opencv-python-headless"
 )
 
 
+def _command(name: str) -> Any:
+    if name not in COMMANDS:
+        raise SelfsupError(f"Unknown command '{name}'. {suggest(name, COMMANDS)}")
+    return importlib.import_module(f"selfsup.cli.{name}")
+
+
 def _overview() -> str:
-    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<10}{_command(name).__doc__}" for name in COMMANDS)
     return (
         "usage: selfsup COMMAND [options]\n\n"
         "Self-supervised pretraining, from a folder of images to a measured model.\n\n"
@@ -50,37 +59,32 @@ def _overview() -> str:
 
 
 def parse(name: str, arguments: Sequence[str]) -> argparse.Namespace:
-    """A subcommand's options, with the words they came from as `arguments`."""
-    if name not in COMMANDS:
-        raise SelfsupError(f"Unknown command '{name}'. {suggest(name, COMMANDS)}")
-    command = importlib.import_module(f"selfsup.cli.{name}")
+    """The options that were typed, with `imports`, the typed `arguments` and when it `began`."""
+    command = _command(name)
     parser = argparse.ArgumentParser(
         prog=f"selfsup {name}",
-        description=COMMANDS[name],
+        description=command.__doc__,
         epilog=f"example:\n  {command.EXAMPLE}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
-    command.add_arguments(parser)
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="your own Python file or module that registers types; may be repeated",
-    )
+    for option in (*command.OPTIONS, _IMPORT):
+        option.add_to(parser)
     parser.set_defaults(run=command.run, arguments=list(arguments), began=time.time())
     return parser.parse_args(arguments)
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> int:
-    options = parse(name, arguments)
-    if options.imports:
-        from selfsup.plugins import import_plugins
-
-        import_plugins(options.imports)
-    return options.run(options) or 0
+    options = vars(parse(name, arguments))
+    run = options.pop("run")
+    if options.get("json"):
+        check_json_output(options["json"], *(options[key] for key in options if key in _INPUTS))
+    import_plugins(options["imports"])
+    for key in ("imports", "arguments", "began"):  # only for a `run` that asks for them by name
+        if key not in inspect.signature(run).parameters:
+            del options[key]
+    return run(**options) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -91,8 +95,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_overview())
         return 0 if arguments else 2
     if arguments[0] == "--version":
-        from selfsup.version import __version__
-
         print(f"selfsup {__version__}")
         return 0
     try:
@@ -103,9 +105,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except ImportError as error:
-        if "libGL" not in str(error) and "libgthread" not in str(error):
+        if error.name != "cv2":
             raise
-        print("error: " + _NO_LIBGL.format(error=error), file=sys.stderr)
+        print("error: " + _NO_OPENCV.format(error=error), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

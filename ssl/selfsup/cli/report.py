@@ -1,30 +1,20 @@
-"""selfsup report"""
+"""One HTML page about one run or several."""
 
-from __future__ import annotations
+from typing import Any
 
-import argparse
+from selfsup.cli.options import DATA, DEVICE, OUT, Option
 
 EXAMPLE = "selfsup report work_dirs/simclr work_dirs/byol --out compare.html"
+OPTIONS = [
+    Option("runs", "a run folder; several are overlaid", nargs="+", metavar="RUN"),
+    OUT.but("default: RUN/report.html, or ./report.html for several runs", required=False),
+    DATA.but("where the runs' images are now, if they have moved"),
+    Option("--images", "how many to draw, or 0 (default: what takes a few seconds)", type=int),
+    DEVICE,
+]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="a run folder; several are overlaid")
-    add("--out", metavar="FILE.html", help="default: RUN/report.html; for several, ./report.html")
-    add("--data", metavar="PATH", help="where the runs' images are now, if they have moved")
-    add(
-        "--images",
-        type=int,
-        metavar="N",
-        help="sample size for pictures; 0: none; default: what takes a few seconds",
-    )
-    add("--device", metavar="NAME", help="cpu, cuda or mps; default: a GPU if there is one")
-
-
-def run(options: argparse.Namespace) -> None:
+def run(**options: Any) -> None:
     from selfsup.api.report import report
 
-    out = report(
-        options.runs, options.out, data=options.data, images=options.images, device=options.device
-    )
-    print(f"Wrote {out}")
+    print(f"Wrote {report(**options)}")

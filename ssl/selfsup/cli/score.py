@@ -1,31 +1,53 @@
-"""selfsup score"""
+"""Score saved detections against the ground truth."""
 
-from __future__ import annotations
+from typing import Any
 
-import argparse
+from selfsup.cli.options import CFG_OPTIONS, JSON, MAX_DETECTIONS, SPLIT, Option
+from selfsup.cli.table import print_table
+from selfsup.storage.atomic import check_writable, write_json
 
-from selfsup.cli import cfg_options, detection_options
+
+def _plots_folder(folder: str) -> str:
+    check_writable(f"{folder}/precision_recall.png")
+    return folder
+
 
 EXAMPLE = "selfsup score annotations/instances_val.json out/predictions.json --json scores.json"
+SCORING = [
+    SPLIT,
+    JSON,
+    Option("--plots", "for pictures that explain the scores", type=_plots_folder, metavar="DIR"),
+    Option(
+        "--metric",
+        "coco, voc or one that you registered; may be repeated (default: coco, and voc too for a "
+        "VOC set)",
+        dest="metrics",
+        action="append",
+        metavar="NAME",
+    ),
+    MAX_DETECTIONS,
+    CFG_OPTIONS,
+]
+OPTIONS = [
+    Option("ground_truth", "a COCO, VOC or YOLO set"),
+    Option("predictions", "COCO results", metavar="PREDICTIONS.json"),
+    *SCORING,
+]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("truth", metavar="GROUND_TRUTH", help="a COCO, VOC or YOLO set")
-    parser.add_argument("predictions", metavar="PREDICTIONS.json", help="COCO results")
-    detection_options.add_scoring(parser)
-    cfg_options.add_argument(parser, "how to read the data, such as data.encoding=cp1252")
-
-
-def run(options: argparse.Namespace) -> None:
+def run(json: str | None = None, plots: str | None = None, **options: Any) -> None:
     from selfsup.api.evaluate import score
 
-    detection_options.check_outputs(options, options.truth, options.predictions)
-    scores = score(
-        options.truth,
-        options.predictions,
-        split=options.split,
-        metrics=options.metric,
-        max_detections=options.max_detections,
-        cfg_options=cfg_options.read(options),
-    )
-    detection_options.show(scores, options)
+    show(score(**options), json, plots)
+
+
+def show(scores: Any, json: str | None, plots: str | None) -> None:
+    if json:
+        write_json(json, dict(scores))
+    print(f"Scores on {scores.about}")
+    for table in scores.tables():
+        print()
+        print_table(table)
+    if plots:
+        paths = scores.plot(plots)
+        print(f"\nWrote {', '.join(map(str, paths))}" if paths else "\nThese scores have no plots.")

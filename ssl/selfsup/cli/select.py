@@ -1,36 +1,24 @@
-"""selfsup select"""
+"""Which images to label, best first."""
 
-from __future__ import annotations
+from typing import Any
 
-import argparse
-
-from selfsup.cli import cfg_options, encoder_options
+from selfsup.cli import options as shared
+from selfsup.cli.options import Option
 
 EXAMPLE = "selfsup select work_dirs/simclr photos/ --count 100 --out picks.txt"
+OPTIONS = [
+    shared.WEIGHTS.but(f"{shared.WEIGHTS.help}; or an .npz file from `embed`"),
+    shared.IMAGES.but("a folder, a list file or an .npz file from `embed`", nargs="?"),
+    Option("--count", "how many images to pick", type=int, required=True),
+    Option("--labelled", "what is labelled already, to go on from there", metavar="PATH"),
+    shared.OUT.but("the list of paths; FILE.csv and FILE.jpg go beside it", metavar="FILE.txt"),
+    shared.CFG_OPTIONS,
+    *shared.INFERENCE,
+    shared.WORKERS,
+]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("weights", metavar="WEIGHTS", help=f"{encoder_options.WEIGHTS}; or an .npz file of embed")
-    add(
-        "images", metavar="IMAGES", nargs="?", help="a folder, a list file or an .npz file of embed"
-    )
-    add("--count", required=True, type=int, metavar="N", help="how many images to pick")
-    add("--labelled", metavar="PATH", help="what is labelled already, to go on from there")
-    add("--out", required=True, metavar="FILE.txt", help="FILE.csv and FILE.jpg go beside it")
-    cfg_options.add_argument(parser, "how to read the images, such as data.channels=[2,1,0]")
-    encoder_options.add_arguments(parser)
-
-
-def run(options: argparse.Namespace) -> None:
+def run(**options: Any) -> None:
     from selfsup.api.select import select
 
-    select(
-        options.weights,
-        options.images,
-        options.count,
-        labelled=options.labelled,
-        out=options.out,
-        cfg_options=cfg_options.read(options),
-        **encoder_options.read(options),
-    )
+    select(**options)

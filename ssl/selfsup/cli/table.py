@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -11,3 +13,8 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     for first, *cells in rows:
         right = (cell.rjust(width) for cell, width in zip(cells, widths[1:]))
         print("  ".join([first.ljust(widths[0]), *right]).rstrip())
+
+
+def wrapped(headings: Sequence[str]) -> list[Sequence[str]]:
+    """A row of long headings as several rows, so that the columns stay narrow."""
+    return list(zip_longest(*(textwrap.wrap(each, 24) for each in headings), fillvalue=""))

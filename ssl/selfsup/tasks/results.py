@@ -11,6 +11,7 @@ import numpy as np
 
 from selfsup.data.images import ImageSet
 from selfsup.errors import SelfsupError
+from selfsup.evaluation import names
 from selfsup.evaluation.outcomes import Measured
 from selfsup.tasks.pipeline import Result
 
@@ -33,11 +34,11 @@ class Scores(Measured):
 
     def rows(self, keys: Sequence[str], digits: int = 2) -> Table:
         """A row for each of `keys`, with its interval beside it."""
-        bounds = {f"{key}_{end}" for key in self for end in ("low", "high")}
+        printed = names.printed_keys(self)
         return [
-            [key, f"{self[key]:.{digits}f}", self.interval(key, digits)]
+            [names.with_key(key), f"{self[key]:.{digits}f}", self.interval(key, digits)]
             for key in keys
-            if key not in bounds
+            if key in printed
         ]
 
     def interval(self, key: str, digits: int = 2) -> str:
