@@ -24,8 +24,9 @@ from selfsup.api.export import export
 from selfsup.api.predict import predict
 from selfsup.api.train import train
 from selfsup.api.transfer import transfer
-from selfsup.data.detection import open_detection
 from selfsup.data.images import FileSet
+from selfsup.data.opening import open_dataset
+from selfsup.data.settings import DataSettings
 from selfsup.storage.run_folder import read_summary, resolve_checkpoint
 from selfsup.tasks.detection.slicing import Slicing
 
@@ -108,7 +109,7 @@ def write_mosaics(source, folder, side, most):
 def mosaics(options):
     weights, folder = options.weights or options.work_dir / "bccd", options.work_dir / "mosaics"
     weights = resolve_checkpoint(weights) if Path(weights).is_dir() else weights
-    source = open_detection(options.data, options.split)
+    source = open_dataset(options.data, DataSettings(), "boxes").splits[options.split].boxes
     count = write_mosaics(source, folder / "set", side=4, most=options.mosaics)
     size = max(source.images[0].size)
     ways = {
@@ -235,7 +236,7 @@ def bands(options):
         keys = {"data.channels": channels, "report": False}
         start = train(
             "simclr",
-            data=FileSet(open_detection(options.data, "train").paths),
+            data=FileSet(open_dataset(options.data, DataSettings()).splits["train"].paths()),
             backbone="convnet",
             views="overhead",
             image_size=32,

@@ -10,8 +10,8 @@ import argparse
 import numpy as np
 import torch
 
-from selfsup.data.detection import Boxes, Detections
-from selfsup.data.targets.boxes import Box, LabelledImage
+from selfsup.data.targets.boxes import Box, Boxes, LabelledImage
+from selfsup.data.targets.detections import Detections
 from selfsup.engine.validation.gain import Start
 from selfsup.evaluation import outcomes
 from selfsup.evaluation.arrays import mean_average_precision

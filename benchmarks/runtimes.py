@@ -15,8 +15,6 @@ from pathlib import Path
 import cv2
 
 from selfsup.api.bench import bench
-from selfsup.data.detection import open_detection
-from selfsup.data.pixels.decode import decode
 from selfsup.deploy.bench.machine import usable_cores
 from selfsup.deploy.bench.meters import Meter
 from selfsup.deploy.bench.timing import Stopwatch
@@ -28,6 +26,7 @@ from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import write_json
 from selfsup.tasks.base import build_pipeline
+from selfsup.tasks.scored_split import ScoredSplit
 
 RUNTIMES = ["onnxruntime", "openvino"]
 LARGEST_MAP_GAP, LARGEST_TIMING_GAP = 0.002, 0.05
@@ -74,7 +73,8 @@ def measure(options, folder):
             size = None if row["backend"] == "torch" else path.stat().st_size / 2**20
             rows.append(row | {"model": path.name, "file_mb": size})
     cv2.setNumThreads(1)  # as in the processes of `selfsup bench`
-    picture = decode(open_detection(options.data, options.split).paths[0])
+    choice = ScoredSplit(options.data, options.split)
+    picture = choice.choose(choice.settings.source)[0].load(0)
     loops = [against_bare_loop(fp32, b, picture, options.threads, options.runs) for b in RUNTIMES]
     return rows, loops
 

@@ -24,7 +24,7 @@ from torch.nn import functional as F
 from selfsup import bench, evaluate, probe, train
 from selfsup.data.batches.base import Moment
 from selfsup.data.batches.masks import SegmentationDataset
-from selfsup.data.segmentation import SegmentationSplits
+from selfsup.data.opening import images_to_learn, open_dataset
 from selfsup.data.settings import DataSettings
 from selfsup.deploy.onnx.export import export_onnx
 from selfsup.evaluation.significance import against
@@ -110,11 +110,11 @@ def train_unet(data, seconds, clock, seed):
 
 @torch.no_grad()
 def score_unet(model, options):
-    truth = SegmentationSplits(options.data, DataSettings()).read(options.split)
+    truth = open_dataset(options.data, DataSettings(), "masks").splits[options.split]
     count = len(truth.classes)
     table = np.zeros((count, count))
     for index in range(len(truth)):
-        mask, picture = truth.mask(index), truth.images.load(index).transpose(2, 0, 1)
+        mask, picture = truth.masks.mask(index), truth.load(index).transpose(2, 0, 1)
         images = torch.from_numpy(Preprocessing().normalize(picture[None]))
         height, width = mask.shape
         logits = model(F.pad(images, (0, -width % 32, 0, -height % 32), "reflect"))
@@ -179,7 +179,7 @@ def compared(options, recipe, key, fraction, **more):
 
 
 def gain(options):
-    fraction = 10 / len(SegmentationSplits(options.data, DataSettings()).training())
+    fraction = 10 / len(images_to_learn(DataSettings(options.data), "masks")[0])
     return [compared(options, recipe, "mIoU", fraction) for recipe in options.recipes]
 
 

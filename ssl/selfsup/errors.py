@@ -10,6 +10,10 @@ class SelfsupError(Exception):
     """A problem the user can fix. The command line prints it without a traceback."""
 
 
+class NoTargets(SelfsupError):
+    """A source lacks the labels, boxes or masks that were asked for."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence with the choice nearest to `name`, or with all of them when none is near."""
     by_lower = {choice.lower(): choice for choice in sorted(map(str, choices))}

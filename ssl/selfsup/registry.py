@@ -144,7 +144,14 @@ TASKS = Registry("task", _TASKS)
 
 DATASETS = Registry(
     "data set",
-    ["data.opening", "data.views", "data.batches.boxes", "data.batches.held_out", *_TASKS],
+    [
+        "data.readers.recognise",
+        "data.views",
+        "data.batches.boxes",
+        "data.batches.masks",
+        "data.batches.held_out",
+        *_TASKS,
+    ],
     roots.DATASETS,
 )
 TRANSFORMS = Registry("transform", ["data.views"], roots.TRANSFORMS)

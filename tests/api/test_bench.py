@@ -13,7 +13,6 @@ from selfsup.api.bench import bench
 from selfsup.api.evaluate import evaluate
 from selfsup.api.probe import probe
 from selfsup.cli.main import main
-from selfsup.data.detection import open_detection
 from selfsup.deploy import libraries
 from selfsup.deploy.bench import turns
 from selfsup.deploy.bench.process import BackendFailed, Job, Measurement, Process
@@ -22,10 +21,11 @@ from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.samples import sample_pictures
 from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
-from selfsup.tasks.detection.predictor import TorchPredictor
 from selfsup.weights.whole_model import load_model
 from tests.deploy import models
 from tests.detection_sets import scenes, write_voc
+from tests.opened_sets import open_detection
+from tests.plain_detector import detect
 
 RUNTIMES = ["onnxruntime", "openvino"]
 
@@ -77,7 +77,7 @@ def test_a_detector_scores_the_same_in_three_processes(tmp_path, capfd):
     # Every other detection is an object, so that mAP is neither 0 nor 1 and feels each box.
     objects = [
         [((0, 3, 7)[label], *box) for label, box in zip(found.labels[::2], found.boxes[::2])]
-        for found in TorchPredictor(load_model(weights))(pictures)
+        for found in detect(load_model(weights), pictures)
     ]
     data = models.coco_set(tmp_path / "set", pictures, objects, {7: "cat", 0: "ant", 3: "bee"})
     expected = evaluate(weights, data)["bbox_mAP"]
@@ -262,7 +262,7 @@ def test_a_batch_of_mixed_shapes_scores_as_one_picture_at_a_time(calls, tmp_path
     pictures = [picture for pair in zip(wide, tall) for picture in pair]
     objects = [
         [((0, 3, 7)[label], *box) for label, box in zip(found.labels[::2], found.boxes[::2])]
-        for found in TorchPredictor(load_model(weights))(pictures)
+        for found in detect(load_model(weights), pictures)
     ]
     data = models.coco_set(tmp_path / "set", pictures, objects, {7: "cat", 0: "ant", 3: "bee"})
     (row,) = bench(weights, "torch", data=data, batch_size=2)

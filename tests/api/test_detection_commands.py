@@ -16,7 +16,6 @@ from selfsup.api.train import train
 from selfsup.api.transfer import transfer
 from selfsup.backbones.base import Backbone
 from selfsup.cli.main import main
-from selfsup.data.detection import open_detection
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.build import build_evaluators
@@ -24,8 +23,8 @@ from selfsup.models.model import Model
 from selfsup.tasks.detection.box_features import BoxPass
 from selfsup.tasks.detection.drawing import caption
 from selfsup.tasks.detection.slicing import Slicing
-from selfsup.tasks.detection.validation import DetectionPass
-from selfsup.tasks.scored_split import ScoredSplit
+from selfsup.tasks.detection.task import DetectionTask
+from selfsup.tasks.validation import TaskPass
 from selfsup.weights.whole_model import load_model
 from tests.detection_sets import (
     TINY_BACKBONE,
@@ -37,6 +36,7 @@ from tests.detection_sets import (
     write_voc,
     write_yolo,
 )
+from tests.opened_sets import open_detection, scored
 from tests.processes import on_processes
 from tests.tiny import assert_same_state, train_tiny, write_classes, write_splits
 
@@ -121,7 +121,7 @@ def test_saving_without_scoring_needs_no_labels(run, tmp_path):
 def test_an_unreadable_validation_image_is_an_error_unless_skipped(run, data, tmp_path):
     shutil.copytree(data, tmp_path, dirs_exist_ok=True)
     (tmp_path / "val2017/img1.png").write_bytes(b"")
-    with pytest.raises(SelfsupError, match=r"img1\.png.*change the score"):
+    with pytest.raises(SelfsupError, match=r"img1\.png.*change the result"):
         evaluate(run.work_dir, tmp_path)
     assert evaluate(run.work_dir, tmp_path, skip_unreadable=True).about.startswith("4 images")
 
@@ -231,15 +231,15 @@ def test_the_hold_out_is_the_run_s_after_the_set_grows_or_is_copied(tmp_path, ca
     assert open_detection(data).image_ids != held
     shutil.copytree(data, copy)
     for place in (data, copy):
-        assert ScoredSplit(place, None, own.work_dir).boxes().image_ids == held
-        assert ScoredSplit(place, "val", own.work_dir).boxes().image_ids == held
-        assert len(ScoredSplit(place, "all", own.work_dir).boxes()) == 23
+        assert scored(place, None, own.work_dir, "boxes")[0].boxes.image_ids == held
+        assert scored(place, "val", own.work_dir, "boxes")[0].boxes.image_ids == held
+        assert len(scored(place, "all", own.work_dir, "boxes")[0].boxes) == 23
     for file in copy.glob(f"{held[0]}.*"):
         file.unlink()
-    assert ScoredSplit(copy, None, own.work_dir).boxes().image_ids == held[1:]
+    assert scored(copy, None, own.work_dir, "boxes")[0].boxes.image_ids == held[1:]
     assert "has 1 of the 2 images" in capsys.readouterr().out
     write_voc(copy, copy, scenes(20, seed=2))  # other pictures under the same names
-    assert len(ScoredSplit(copy, None, own.work_dir).boxes()) == 23
+    assert len(scored(copy, None, own.work_dir, "boxes")[0].boxes) == 23
     fit("fcos", data, tmp_path / "run", iters=2, resume=True)
     assert "the hold-out is drawn anew" in capsys.readouterr().out
 
@@ -248,14 +248,14 @@ def test_a_classifier_s_hold_out_survives_new_images(tmp_path):
     data = write_classes(tmp_path / "set", (10, 10))
     own = train_tiny(data, tmp_path / "run", "linear", weights="random:convnet", epochs=1)
 
-    def scored():
-        images, split = ScoredSplit(data, None, own.work_dir).labelled()
+    def chosen():
+        images, split = scored(data, None, own.work_dir, "labels")
         return split, [images.path(index) for index in range(len(images))]
 
-    before = scored()
+    before = chosen()
     for name in range(6):
         write_picture(data / f"class0/0_{name}.png", [])
-    assert scored() == before and (before[0], len(before[1])) == ("holdout", 2)
+    assert chosen() == before and (before[0], len(before[1])) == ("holdout", 2)
 
 
 def test_changed_classes_stop_a_resume_and_foreign_ones_a_start(tmp_path):
@@ -294,7 +294,9 @@ def test_scores_never_replace_the_user_s_files(run, data, tmp_path, capsys):
 def validate_and_train(weights, data, sparse, folder):
     settings, model = DataSettings(source=str(data)), load_model(weights)
     with torch.no_grad():
-        scores = DetectionPass(build_evaluators("CocoMAP"), settings, workers=0).run(model)
+        scores = TaskPass(DetectionTask(), build_evaluators("CocoMAP"), settings, workers=0).run(
+            model
+        )
         evaluators = build_evaluators(dict(type="BoxKNN", image_size=64, k=3))
         scores |= BoxPass(evaluators, settings, workers=0).run(model)
     if folder is not None:

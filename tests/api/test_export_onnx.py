@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from selfsup.cli.main import main
-from selfsup.data.detection.geometry import overlaps
+from selfsup.data.geometry import overlaps
 from selfsup.data.images import ArraySet
 from selfsup.data.targets import shapes as masks
 from selfsup.deploy.bench.process import Job, Measurement
@@ -20,11 +20,12 @@ from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
 from selfsup.storage.checkpoint import load_checkpoint, save_checkpoint
 from selfsup.tasks.detection import box_ops
-from selfsup.tasks.detection.predictor import LoadedPredictor, TorchPredictor
+from selfsup.tasks.detection.task import BoxPredictor
 from selfsup.tasks.graph import Graph
 from selfsup.weights.load import load_backbone
 from selfsup.weights.whole_model import load_model
 from tests.deploy import models
+from tests.plain_detector import detect
 
 RUNTIMES = ("onnxruntime", "openvino")
 # Two shapes, so that padding differs and a batch has to be split.
@@ -66,7 +67,7 @@ def backbone(tmp_path_factory):
 def detector(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     weights = models.detector(folder, request.param)
-    expected = TorchPredictor(load_model(weights))(PICTURES)
+    expected = detect(load_model(weights), PICTURES)
     return weights, export_onnx(weights, folder / "d.onnx"), expected
 
 
@@ -148,7 +149,7 @@ def test_a_classifier_with_a_fixed_batch_takes_any_number_of_images(tmp_path):
 @pytest.mark.parametrize("backend", RUNTIMES)
 def test_detections_match_torch_at_batch_1_and_3(detector, backend):
     weights, path, expected = detector
-    predictor = LoadedPredictor(OnnxModel(path, backend, threads=1))
+    predictor = BoxPredictor(OnnxModel(path, backend, threads=1))
     found = predictor(PICTURES)
     assert (predictor.classes, predictor.category_ids) == (("ant", "bee", "cat"), (0, 3, 7))
     assert (found[0].masks is not None) == (weights.stem == "MaskRCNN")
@@ -164,7 +165,7 @@ def test_without_post_processing_the_host_finds_the_same(detector, tmp_path):
         # An R-CNN keeps the NMS that picks its proposals.
         assert operators(path).count("NonMaxSuppression") == weights.stem.endswith("RCNN")
         assert operators(full).count("NonMaxSuppression") == weights.stem.endswith("RCNN") + 1
-        assert_same_detections(LoadedPredictor(OnnxModel(path, threads=1))(PICTURES), expected)
+        assert_same_detections(BoxPredictor(OnnxModel(path, threads=1))(PICTURES), expected)
 
 
 @pytest.mark.parametrize("kind", ["FCOS", "MaskRCNN"])
@@ -177,14 +178,14 @@ def test_nothing_found_gives_padding_only(kind, tmp_path):
         assert outputs["boxes"].shape == (2, 12, 4)
         assert (outputs.pop("labels") == -1).all()
         assert not any(values.any() for values in outputs.values())
-        assert [len(found) for found in LoadedPredictor(model)(PICTURES)] == [0] * 4
+        assert [len(found) for found in BoxPredictor(model)(PICTURES)] == [0] * 4
 
 
 def test_a_detector_on_a_vit_with_14_pixel_patches(tmp_path):
     weights = models.detector(tmp_path, "RetinaNet", {**models.VIT, "patch_size": 14})
-    expected = TorchPredictor(load_model(weights))(PICTURES)
+    expected = detect(load_model(weights), PICTURES)
     path = export_onnx(weights, tmp_path / "d.onnx")
-    assert_same_detections(LoadedPredictor(OnnxModel(path, threads=1))(PICTURES), expected)
+    assert_same_detections(BoxPredictor(OnnxModel(path, threads=1))(PICTURES), expected)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -222,9 +223,9 @@ def test_a_low_precision_detector_decodes_in_fp32(kind, precision, tmp_path):
         assert node.op_type != "DequantizeLinear" and not name.endswith("/fp16")
         pending += node.input
     assert any(makers[name].op_type == "NonMaxSuppression" for name in seen)
-    expected = TorchPredictor(load_model(weights))(PICTURES[:3])
+    expected = detect(load_model(weights), PICTURES[:3])
     for backend in RUNTIMES:
-        found = LoadedPredictor(OnnxModel(path, backend, threads=1))(PICTURES[:3])
+        found = BoxPredictor(OnnxModel(path, backend, threads=1))(PICTURES[:3])
         best = np.concatenate([overlaps(a.boxes, b.boxes).max(1) for a, b in zip(expected, found)])
         assert np.median(best) > 0.9
 

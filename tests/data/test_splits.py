@@ -1,14 +1,16 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
-from selfsup.data import opening as recognise
 from selfsup.data.images import ArraySet
-from selfsup.data.opening import open_images, open_splits, resolve_settings
+from selfsup.data.opening import open_images, open_splits, resolve_settings, with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
+from selfsup.tasks.base import announced
 from tests.data.pictures import class_folders, class_names, paths, write_images
 
 
@@ -57,14 +59,17 @@ def test_images_beside_class_folders(tmp_path):
     ("present", "chosen"),
     [("val valid test", "val"), ("valid test", "valid"), ("test", "test"), ("Validation", "val")],
 )
-def test_which_split_validates(tmp_path, present, chosen):
+def test_which_split_validates(tmp_path, monkeypatch, present, chosen):
     for split in ["train", *present.split()]:
         write_images(tmp_path, class_folders({"a": 1, "b": 1}, f"{split}/"))
     splits = splits_of(tmp_path)
     assert splits.query_split == chosen
     assert paths(splits.queries, tmp_path)[0] == f"{present.split()[0]}/a/0.png"
     assert paths(splits.train, tmp_path) == ["train/a/0.png", "train/b/0.png"]
-    assert any("picked on test data" in note for note in splits.notes) == (chosen == "test")
+    said = []
+    monkeypatch.setattr("selfsup.tasks.base.logger.info", said.append)
+    announced(splits)
+    assert any("picked on test data" in line for line in said) == (chosen == "test")
 
 
 @pytest.mark.parametrize(
@@ -192,13 +197,13 @@ def test_open_images_takes_files_too(tmp_path):
     assert paths(both, tmp_path) == ["a.png", "more/b.png"]
 
 
-def test_a_source_is_read_once_until_it_changes(tmp_path, monkeypatch):
+def test_an_open_source_is_not_read_again(tmp_path):
     write_images(tmp_path, class_folders({"a": 1, "b": 1}))
-    monkeypatch.setattr(recognise, "_CLOCK_TICK", -1.0)
-    first = open_images(tmp_path)
-    assert open_images(tmp_path) is first
+    settings = with_open_source(DataSettings(source=tmp_path))
     write_images(tmp_path, ["b/deep/new.png"])
+    assert len(open_images(tmp_path, settings)) == len(open_splits(settings).train) == 2
     assert len(open_images(tmp_path)) == 3
+    assert pickle.loads(pickle.dumps(settings)).source == str(tmp_path)
 
 
 @pytest.mark.parametrize(

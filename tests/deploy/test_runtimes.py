@@ -14,7 +14,7 @@ from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.runtimes.onnxruntime import read_profile
 from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
-from selfsup.tasks.detection.predictor import LoadedPredictor
+from selfsup.tasks.detection.task import BoxPredictor
 from tests.deploy import models
 
 RUNTIMES = ("onnxruntime", "openvino")
@@ -74,7 +74,7 @@ def test_a_json_written_by_hand_overrides_what_is_assumed(tmp_path):
     path = models.detr(tmp_path / "m.onnx", ("pred_boxes", "logits"), [[0.5] * 4], [[-1, 1, 2]])
     text = '{"detr": "sigmoid", "classes": ["a", "b"], "category_ids": [4, 9]}'
     (tmp_path / "m.onnx.json").write_text(text)
-    predictor = LoadedPredictor(OnnxModel(path))
+    predictor = BoxPredictor(OnnxModel(path))
     (found,) = predictor([RED])
     assert (predictor.category_ids, found.labels.tolist()) == ((4, 9), [1, 0])
     assert found.boxes[0].tolist() == [7.5, 5, 22.5, 15]

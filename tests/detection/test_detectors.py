@@ -10,7 +10,7 @@ from selfsup.api.config import check, load_config
 from selfsup.errors import SelfsupError
 from selfsup.registry import MODELS
 from selfsup.storage.recipes import recipes
-from selfsup.tasks.detection.predictor import TorchPredictor
+from selfsup.tasks.detection.task import BoxPredictor, DetectionTask
 from tests.detection_sets import TINY_BACKBONE
 
 SMALL_RCNN = dict(hidden=16, proposals=(20, 10), sampled=8, score_threshold=0.0)
@@ -99,7 +99,7 @@ def test_equal_to_torchvision_with_its_own_backbone_and_pyramid(kind):
 
 
 def test_a_result_does_not_depend_on_the_rest_of_its_batch():
-    predictor = TorchPredictor(build("MaskRCNN").eval())
+    predictor = BoxPredictor(DetectionTask().load(build("MaskRCNN").eval()))
     generator = np.random.default_rng(0)
     wide, tall = (generator.integers(0, 256, s, np.uint8) for s in ((40, 150, 3), (90, 30, 3)))
     alone, together = predictor([wide])[0], predictor([tall, wide])[1]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from torchvision.ops import box_iou
 
-from selfsup.data.detection import Detections
-from selfsup.data.detection.geometry import overlaps
+from selfsup.data.geometry import overlaps
 from selfsup.data.targets import shapes as masks
+from selfsup.data.targets.detections import Detections
 from selfsup.errors import SelfsupError
 from selfsup.tasks.detection.slicing import SlicedPredictor, Slicing
 

@@ -14,7 +14,7 @@ from selfsup.data.settings import DataSettings
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.reports.content import RunContent
 from selfsup.storage.run_folder import load_last, read_summary
-from selfsup.tasks.scored_split import ScoredSplit
+from tests.opened_sets import scored
 from tests.tiny import assert_same_state, last_checkpoint, train_tiny, write_classes
 
 LINEAR = dict(recipe="linear", weights="random:convnet", epochs=1)
@@ -60,13 +60,13 @@ def test_a_classifier_trains_on_data_and_is_scored_on_all_of_val_data(splits, tm
     whole = train_tiny(splits, tmp_path / "b", **LINEAR)
     assert_same_state(apart, whole)
     assert apart.scores == whole.scores
-    assert len(ScoredSplit(splits / "val", None, apart.work_dir).labelled()[0]) == 12
+    assert len(scored(splits / "val", None, apart.work_dir, "labels")[0]) == 12
 
 
 def test_a_classifier_takes_the_labels_of_val_data_if_data_has_none(splits, tmp_path):
     run = train_tiny(splits / "val/class0", tmp_path, val_data=splits / "train", **LINEAR)
     assert last_checkpoint(run)["resume"]["images"] == 42
-    assert len(ScoredSplit(splits / "train", None, run.work_dir).labelled()[0]) == 6
+    assert len(scored(splits / "train", None, run.work_dir, "labels")[0]) == 6
 
 
 def test_a_classifier_is_not_trained_on_a_pool_that_shares_one_class(splits, tmp_path):

@@ -14,8 +14,8 @@ from selfsup.errors import SelfsupError
 from selfsup.evaluation.significance import difference_margin, verdict
 from selfsup.registry import EVALUATORS
 from selfsup.tasks.detection.scores import score_detections
-from selfsup.tasks.scored_split import ScoredSplit
 from tests.detection_sets import coco_content, scenes, voc_xml, write
+from tests.opened_sets import open_detection
 
 NAMES = [
     "mAP",
@@ -120,7 +120,7 @@ def test_an_images_effect_on_map_is_near_what_leaving_it_out_does(tmp_path):
         content["annotations"] += [{**r, "id": r["id"] + 1000 * seed} for r in more["annotations"]]
         predictions += found
     predictions = [{k: v for k, v in row.items() if k != "segmentation"} for row in predictions]
-    truth = ScoredSplit(write(tmp_path / "truth.json", json.dumps(content)), None).boxes()
+    truth = open_detection(write(tmp_path / "truth.json", json.dumps(content)), "all")
     found = read_results(write(tmp_path / "found.json", json.dumps(predictions)), truth)
     whole, every = score_detections(truth, found, ["coco", "voc"]), range(len(truth))
     kept = ([n for n in every if n != gone] for gone in every)

@@ -7,11 +7,8 @@ import json
 
 import pytest
 
-from selfsup.data.detection import splits as boxes
-from selfsup.data.opening import open_splits, supervised_splits
-from selfsup.data.segmentation import splits as masks
+from selfsup.data.opening import images_to_learn, open_splits, supervised_splits
 from selfsup.data.settings import DataSettings
-from selfsup.data.views.labelled import labelled_images
 from tests.release import layouts
 from tests.release.installing import install, run_program
 
@@ -21,18 +18,13 @@ def chosen_today(model, data):
     if model == "pretraining":
         splits = open_splits(data)
         return {part: paths(getattr(splits, part)) for part in ("train", "bank", "queries")}
-    if model == "classifier":
-        return dict(train=paths(labelled_images(data)), val=paths(supervised_splits(data).queries))
-    if model == "detector":
-        splits, subset = boxes.DetectionSplits(data.source, data), boxes.label_subset
-    else:
-        splits, subset = masks.SegmentationSplits(data.source, data), masks.label_subset
-    train = subset(splits.training(), data.label_fraction, data.split_seed)
-    return dict(train=list(train.paths), val=list(splits.validation().paths))
+    targets = dict(classifier="labels", detector="boxes", segmenter="masks")[model]
+    train, val = images_to_learn(data, targets)[0], supervised_splits(data, targets).queries
+    return dict(train=train.paths(), val=val.paths())
 
 
 def paths(images):
-    return None if images is None else [images.path(index) for index in range(len(images))]
+    return None if images is None else images.paths()
 
 
 def sets(*sources, **keys):

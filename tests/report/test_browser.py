@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from selfsup.reports.content import ClassChart, Embedding, Prediction, RunContent, Sample
+from selfsup.reports.content import ClassChart, Embedding, RunContent, Sample, ShownPrediction
 from selfsup.reports.page import render
 
 HOSTILE = "\"'></title></svg><script>document.title=1</script><b id=planted>&amp; 猫" + "x" * 90
@@ -49,7 +49,9 @@ def content(name, label, lr):
         samples=samples,
         embeddings=[Embedding("After", rng.integers(8, size=(3, 5)), rng.random((8, 2)))],
         class_scores=ClassChart("kNN.", 100, {f"{n}{HOSTILE}": n for n in range(60)}),
-        predictions=[Prediction(samples[0], np.array([[10, 2, 30, 15]]), np.ones(1), [HOSTILE])],
+        predictions=[
+            ShownPrediction(samples[0], np.array([[10, 2, 30, 15]]), np.ones(1), [HOSTILE])
+        ],
         notes=[HOSTILE, "not UTF-8: \udcff"],
     )
 

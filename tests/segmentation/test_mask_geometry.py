@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score, jaccard_score
 from torch.nn import functional as F
 
+from selfsup.data import geometry
 from selfsup.data.batches.base import Moment
 from selfsup.data.batches.masks import SegmentationDataset
-from selfsup.data.segmentation import geometry
+from selfsup.data.geometry import Windows
 from selfsup.data.settings import DataSettings
 from selfsup.evaluation.overlap import MeanIoU, Overlaps, count_pixels
 from selfsup.ops.distributed import rank
 from selfsup.tasks.segmentation.pipeline import likeliest
 from selfsup.tasks.segmentation.segmenter import pixel_losses
-from selfsup.tasks.segmentation.windows import Windows
 from tests.mask_sets import COLOURS, save
 from tests.processes import on_processes
 

@@ -5,12 +5,12 @@ import pytest
 from PIL import Image
 
 from selfsup.api.check import check
-from selfsup.data.opening import open_images, open_splits
-from selfsup.data.segmentation import SegmentationSplits, is_mask_set
+from selfsup.data.opening import open_images, open_splits, supervised_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets.legend import voc_colours
 from selfsup.errors import SelfsupError
 from tests.mask_sets import CLASSES, mask_set, save, scene
+from tests.opened_sets import is_mask_set, open_masks
 from tests.tiny import write_classes
 
 SCENES = [scene(seed) for seed in range(3)]
@@ -26,11 +26,11 @@ def write(root, image="images/{}.png", mask="masks/{}.png", stored=lambda mask: 
 
 def read(root, split="all", **settings):
     source = root if isinstance(root, dict) else str(root)
-    return SegmentationSplits(source, DataSettings(**settings)).read(split)
+    return open_masks(source, **settings).splits[split].masks
 
 
 def assert_masks(found, expected=lambda mask: mask):
-    assert len(found) == len(SCENES)
+    assert len(found.paths) == len(SCENES)
     for index, (_, mask) in enumerate(SCENES):
         np.testing.assert_array_equal(found.mask(index), expected(mask.astype(int)))
 
@@ -117,7 +117,7 @@ def test_masks_in_the_last_of_many_folders_are_not_images(tmp_path):
 def test_a_test_folder_beside_images_of_any_name_is_no_class(tmp_path):
     save(write(tmp_path, "CXR_png/{}.png") / "test" / "t.png", SCENES[0][0])
     assert_masks(read(tmp_path, "train"))
-    assert read(tmp_path, "test").unlabelled == (str(tmp_path / "test" / "t.png"),)
+    assert read(tmp_path, "test").sources == [None]
 
 
 def test_two_dates_of_a_scene_are_not_classes(tmp_path):
@@ -220,7 +220,7 @@ def test_numbered_objects_are_not_taken_for_blurred_edges(tmp_path):
 def test_ignored_white_is_noted_beside_named_classes(tmp_path):
     write(tmp_path, stored=lambda m: np.uint8(255) * (m > 0))
     save(tmp_path / "classes.txt", "\n".join(CLASSES))
-    assert "255 are ignored" in read(tmp_path).notes[0]
+    assert "255 are ignored" in open_masks(tmp_path).notes[0]
 
 
 def test_ignore_index(tmp_path):
@@ -239,7 +239,7 @@ def test_voc(tmp_path):
     save(root / "ImageSets/Segmentation/train.txt", "2007_01\n2007_02\n")
     save(root / "ImageSets/Segmentation/val.txt", "2007_03\n")
     found = read(root, "val")
-    assert (len(found), len(found.classes), found.classes[15]) == (1, 21, "person")
+    assert (len(found.paths), len(found.classes), found.classes[15]) == (1, 21, "person")
     np.testing.assert_array_equal(found.mask(0), np.array([0, 15, -1])[SCENES[2][1]])
 
 
@@ -291,19 +291,19 @@ def test_coco_and_yolo_polygons_give_the_same_mask(tmp_path):
 
 def test_pretraining_never_sees_the_hold_out_of_a_segmenter(tmp_path):
     settings = DataSettings(str(write(tmp_path)))
-    splits, pool = SegmentationSplits(settings.source, settings), open_splits(settings).train
-    (held,) = splits.validation().paths
-    assert {pool.path(n) for n in range(len(pool))} == set(splits.training().paths)
-    assert held not in splits.training().paths
+    splits, pool = supervised_splits(settings, "masks"), open_splits(settings).train
+    (held,) = splits.queries.paths()
+    assert {pool.path(n) for n in range(len(pool))} == set(splits.bank.paths())
+    assert held not in splits.bank.paths()
 
 
 def test_an_image_in_two_lists_is_only_held_out(tmp_path):
     for name, lines in {"trainval": "s0\ns1\ns2", "val": "s1", "test": "s2"}.items():
         save(write(tmp_path) / f"{name}.txt", lines)
     settings = DataSettings(str(tmp_path))
-    training = SegmentationSplits(settings.source, settings).training()
-    assert len(training) == len(open_splits(settings).train) == 1
-    assert "2 image(s) listed for val or test" in training.notes[-1]
+    splits = supervised_splits(settings, "masks")
+    assert len(splits.bank) == len(open_splits(settings).train) == 1
+    assert "2 image(s) listed for val or test" in " ".join(splits.notes)
 
 
 def test_classes_are_matched_by_name(tmp_path):

@@ -10,8 +10,7 @@ from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.patch_knn import PatchKNN, draw_patches, patch_pixels
 from selfsup.models.model import Model
-from selfsup.tasks.passes import build_passes
-from selfsup.tasks.segmentation.patches import patch_colours
+from selfsup.tasks.segmentation.patches import PatchPass, patch_colours
 from selfsup.weights.load import load_backbone
 from tests.detection_sets import coco_set
 from tests.mask_sets import mask_set, scene
@@ -23,7 +22,7 @@ VIT = {"type": "vit_tiny", "dim": 16, "depth": 1, "heads": 2, "patch_size": 3, "
 
 def score(data, backbone, tile=None, **options):
     torch.manual_seed(0)
-    (patches,) = build_passes([PatchKNN(**options)], DataSettings(str(data), tile=tile), workers=0)
+    patches = PatchPass([PatchKNN(**options)], DataSettings(str(data), tile=tile), workers=0)
     return patches.run(Model(backbone=backbone).eval()).get("patch_knn_mIoU")
 
 

@@ -22,7 +22,7 @@ from selfsup.engine.signals import Interrupted
 from selfsup.errors import SelfsupError
 from selfsup.registry import MODELS
 from selfsup.tasks.detection.slicing import Slicing
-from selfsup.tasks.segmentation.windows import MaskPredictor
+from selfsup.tasks.segmentation.predictor import MaskPredictor
 from selfsup.weights.load import load_backbone
 from tests.mask_sets import CLASSES, save, scene, train_segmenter
 from tests.processes import on_processes

@@ -27,13 +27,13 @@ def check(
     `suspect_labels` lists the labels that their features suggest are wrong.
     """
     data = DataSettings.from_config(settings | data_keys(cfg_options))
-    if path is not None:
-        data = dataclasses.replace(data, source=path)
-    report = summarise(data.source, data)
+    dataset = open_dataset(data.source if path is None else path, data, None)
+    data = dataclasses.replace(data, source=dataset)
+    report = summarise(dataset, data)
     if weights is not None:
         from selfsup.api.encoder import open_encoder
         from selfsup.tasks.classification.suspects import suspect_labels
 
-        splits = open_dataset(data.source, data).splits
+        splits = dict(open_dataset(dataset, data).splits)
         report["suspect_labels"] = suspect_labels(open_encoder(weights, data, device), splits, data)
     return report

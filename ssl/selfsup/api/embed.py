@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.data.batches.evaluation import EvaluationSet
-from selfsup.data.opening import open_images
+from selfsup.data.opening import open_images, with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
@@ -43,16 +43,21 @@ def embed(
         raise SelfsupError(f"The features go into a file named like features.npz, not {out}.")
     source: Any = os.fspath(images) if isinstance(images, os.PathLike) else images
     # Each image is read once, so a cache would only cost time.
-    own = {"source": source, "cache_mb": 0, "skip_unreadable_val": True}
+    own = {
+        "source": source,
+        "cache_mb": 0,
+        **({"skip_unreadable_val": True} if skip_unreadable else {}),
+    }
     settings = DataSettings.from_config({"image_size": image_size} | data_keys(cfg_options) | own)
-    found = open_images(source, settings)
+    settings = with_open_source(settings)
+    found = open_images(settings.source, settings)
     encoder = open_encoder(weights, settings, device)
     dataset = EvaluationSet(found, encoder.preprocessing, settings)
     with contextlib.ExitStack() as stack:
         file = None  # opened before the work, so that a bad path shows at once
         if out is not None:
             file = stack.enter_context(stack.enter_context(atomic_path(Path(out))).open("wb"))
-        features, kept = features_of(encoder, dataset, batch_size, workers, skip_unreadable)
+        features, kept = features_of(encoder, dataset, batch_size, workers)
         paths = [found.path(index) for index in kept]
         if file is not None:
             arrays: dict[str, Any] = {"features": features, "paths": np.array(paths)}

@@ -8,9 +8,12 @@ from typing import Any
 
 from selfsup.api.arguments import data_keys
 from selfsup.api.outputs import check_json_output
+from selfsup.data.dataset import BOXES
+from selfsup.data.opening import open_dataset
 from selfsup.data.targets.detections import read_results
 from selfsup.deploy.loading import open_for
 from selfsup.storage.run_folder import resolve_checkpoint
+from selfsup.tasks.base import task_of
 from selfsup.tasks.detection.scores import metrics_for, score_detections
 from selfsup.tasks.results import Scores
 from selfsup.tasks.scored_split import ScoredSplit
@@ -27,7 +30,8 @@ def score(
     cfg_options: Mapping[str, Any] | None = None,
 ) -> Scores:
     """Score a COCO results file against a COCO, VOC or YOLO set."""
-    truth = ScoredSplit(ground_truth, split, None, data_keys(cfg_options)).boxes()
+    choice = ScoredSplit(ground_truth, split, None, data_keys(cfg_options))
+    truth = choice.scored(open_dataset(choice.data, choice.settings, BOXES))[0].boxes
     evaluators = metrics_for(metrics, truth, max_detections)
     return score_detections(truth, read_results(predictions, truth), evaluators)
 
@@ -61,5 +65,5 @@ def evaluate(
     stated = {"skip_unreadable_val": skip_unreadable, **data_keys(cfg_options)}
     choice = ScoredSplit(data, split, weights, stated)
     model = open_for(weights, choice.settings, device, image_size)
-    task, choice.settings = model.task, model.data
+    task, choice.settings = task_of(model), model.data
     return task.evaluate(model, choice, **task.options(task.evaluate, **options))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from selfsup.api.arguments import data_keys
 from selfsup.deploy.loading import open_for
+from selfsup.tasks.base import task_of
 from selfsup.tasks.results import Predictions
 from selfsup.tasks.scored_split import ScoredSplit
 from selfsup.weights.load import weights_name
@@ -38,7 +37,6 @@ def predict(
     weights = weights_name(weights)
     stated = {"tile": None, **data_keys(cfg_options)}  # whole images, however it was trained
     data = ScoredSplit(images, None, weights, stated).settings
-    data = replace(data, source=os.fspath(images) if isinstance(images, os.PathLike) else images)
     model = open_for(weights, data, device, image_size)
-    task = model.task
+    task = task_of(model)
     return task.predict(model, images, Path(out), **task.options(task.predict, **options))

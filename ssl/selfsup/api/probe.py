@@ -13,8 +13,7 @@ import torch
 from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.console import forget_warnings, logger
-from selfsup.data.opening import open_splits
-from selfsup.data.segmentation import has_masks
+from selfsup.data.opening import has_masks, open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
@@ -24,9 +23,10 @@ from selfsup.evaluation.outcomes import Measured, with_intervals
 from selfsup.evaluation.significance import standings
 from selfsup.storage.file_kinds import is_onnx
 from selfsup.tasks.classification.saved_probe import check_target, save_probe
-from selfsup.tasks.features.task import has_few
+from selfsup.tasks.features.task import FeatureTask, has_few
 from selfsup.tasks.features.validation import FeaturePass
-from selfsup.tasks.passes import Pass, build_passes
+from selfsup.tasks.passes import Pass
+from selfsup.tasks.validation import build_passes
 from selfsup.weights.starts import learned_from_labels
 
 
@@ -68,6 +68,8 @@ def probe(
     settings = DataSettings.from_config(
         {"source": source, "image_size": image_size, **data_keys(cfg_options)}
     )
+    task = FeatureTask()
+    settings = task.opened(settings)
     if save is not None:
         check_target(weights, settings, Path(save))
     several = isinstance(weights, list | tuple)
@@ -79,7 +81,7 @@ def probe(
     chosen = build_evaluators(
         evaluators or _defaults(settings, splits, given), splits.bank is not None
     )
-    passes = build_passes(chosen, settings, batch_size=batch_size, workers=workers)
+    passes = build_passes(task, chosen, settings, batch_size=batch_size, workers=workers)
     if several:
         return _ranked(given, partial(open_encoder, data=settings, device=device), passes, splits)
     scores = _score(encoder, passes, splits)

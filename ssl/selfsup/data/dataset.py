@@ -1,23 +1,48 @@
-"""What reading a source gives: its image sets by split, with classes matched by name."""
+"""Dataset: what a reader makes of a source. Its images by split, with their targets."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.inventory import Inventory
+from selfsup.data.settings import DataSettings, is_same_path, unopened
 from selfsup.data.targets.labels import TagSets, flag_table, present
 from selfsup.errors import SelfsupError
 
+LABELS, BOXES, MASKS = "labels", "boxes", "masks"
 UNSPLIT = "all"
 HELD_OUT = ("val", "valid", "test")
 _ORDER = (UNSPLIT, "train", "unlabelled", *HELD_OUT)
 
 
-@dataclass
+class LazySplits(Mapping[str, ImageSet]):
+    """Splits that are read when first used, so that scoring `val` does not read `train`."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[str], ImageSet]) -> None:
+        self._names, self._read = names, read
+        self._known: dict[str, ImageSet] = {}
+
+    def __getitem__(self, name: str) -> ImageSet:
+        if name not in self._known:
+            self._known[name] = self._read(name)
+        return self._known[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(list(self._names))
+
+
+@dataclass(eq=False, repr=False)
 class Dataset:
     """A source as it was found.
 
@@ -25,17 +50,21 @@ class Dataset:
         kind: What was recognised, such as "class folders".
         splits: Image sets under 'train', 'unlabelled', 'val', 'valid' and 'test', or under 'all'.
             Empty ones are dropped, and the labelled ones come to share one list of classes.
+            Lazy splits are left as they are, and may have other names too.
         notes: What the user should know about how it was read.
-        watched: The folders and files whose change would change this result.
+        targets: What its images carry, if anything: LABELS, BOXES or MASKS.
         partial: The source is a folder that may hold images which are in no split.
-        faults: Those of the notes that `selfsup check` counts as problems.
+        faults: What `selfsup check` counts as problems.
         used: The role of each file that is read and is no image.
         unused: Why some files and folders are not read.
         account: Adds the members of files that hold several.
+        complete: Does the part of the reading that only the users of the targets need.
+        original: The set of boxes or masks whose images these are.
+        opened_from: The source as the user gave it.
     """
 
     kind: str
-    splits: dict[str, ImageSet]
+    splits: Mapping[str, ImageSet]
     notes: list[str] = field(default_factory=list)
     watched: list[str] = field(default_factory=list)
     partial: bool = False
@@ -43,32 +72,28 @@ class Dataset:
     used: dict[str, str] = field(default_factory=dict)
     unused: dict[str, str] = field(default_factory=dict)
     account: Callable[[Inventory], None] | None = None
+    targets: str = LABELS
+    complete: Callable[[Dataset, DataSettings], Dataset] | None = None
+    original: Dataset | None = None
+    opened_from: Any = None
 
     def __post_init__(self) -> None:
-        ordered = sorted(self.splits, key=_ORDER.index)
-        self.splits = {name: self.splits[name] for name in ordered if len(self.splits[name])}
-        labelled = {name: part for name, part in self.splits.items() if part.labels is not None}
-        several = {c for part in labelled.values() if _has_several(part) for c in part.classes}
-        for name, part in labelled.items():
-            if several and not _has_several(part):
-                if not several.intersection(part.classes):
-                    raise SelfsupError(
-                        f"Of the splits {', '.join(labelled)}, some have one label an image and "
-                        "some several, of other classes. Label them all the same way."
-                    )
-                count = len(part.classes)
-                flags = flag_table([[c] for c in range(count)], np.asarray(part.labels), count)
-                labelled[name] = part.relabelled(flags, part.classes)
-        classes = tuple(dict.fromkeys(c for part in labelled.values() for c in part.classes))
-        self.splits.update({name: match_classes(part, classes) for name, part in labelled.items()})
+        if not isinstance(self.splits, LazySplits):
+            ordered = sorted(self.splits, key=_ORDER.index)
+            filled = {name: self.splits[name] for name in ordered if len(self.splits[name])}
+            self.splits = filled | _with_shared_classes(filled)
+
+    def __repr__(self) -> str:
+        return str(self.kind if self.opened_from is None else self.opened_from)
 
     @classmethod
-    def of_parts(cls, kind: str, splits: dict[str, ImageSet], parts: Sequence[Dataset]) -> Dataset:
-        """`splits`, with all that `parts` have to say."""
+    def of_parts(
+        cls, kind: str, splits: Mapping[str, ImageSet], parts: Sequence[Dataset]
+    ) -> Dataset:
+        """`splits`, with the notes and the file records of all `parts`."""
         whole = cls(kind, splits)
         for part in parts:
             whole.notes += [note for note in part.notes if note not in whole.notes]
-            whole.watched += part.watched
             whole.faults += part.faults
             whole.used |= part.used
             whole.unused |= part.unused
@@ -76,7 +101,47 @@ class Dataset:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return next((part.classes for part in self.splits.values() if part.classes), ())
+        return tuple(dict.fromkeys(name for part in self.splits.values() for name in part.classes))
+
+    @property
+    def training_split(self) -> str | None:
+        return next((name for name in ("train", "trainval", UNSPLIT) if name in self.splits), None)
+
+    def is_from(self, source: Any) -> bool:
+        """Whether `source` is this set, opened or not."""
+        ours, theirs = unopened(self), unopened(source)
+        return (
+            ours is theirs
+            or is_same_path(ours, theirs)
+            or (isinstance(ours, Mapping) and ours == theirs)
+        )
+
+    def map(self, change: Callable[[ImageSet], ImageSet]) -> Dataset:
+        """The same set, with `change` applied to the images of each split."""
+        splits = LazySplits(self.splits, lambda name: change(self.splits[name]))
+        return replace(self, splits=splits if isinstance(self.splits, LazySplits) else dict(splits))
+
+
+def split_title(source: Any, split: str) -> str:
+    return str(source) if split == UNSPLIT else f"{source} ({split})"
+
+
+def _with_shared_classes(splits: Mapping[str, ImageSet]) -> dict[str, ImageSet]:
+    """The splits that have labels, all in one form and with one list of classes."""
+    labelled = {name: part for name, part in splits.items() if part.labels is not None}
+    several = {c for part in labelled.values() if _has_several(part) for c in part.classes}
+    for name, part in labelled.items():
+        if several and not _has_several(part):
+            if not several.intersection(part.classes):
+                raise SelfsupError(
+                    f"Of the splits {', '.join(labelled)}, some have one label an image and "
+                    "some several, of other classes. Label them all the same way."
+                )
+            count = len(part.classes)
+            flags = flag_table([[c] for c in range(count)], np.asarray(part.labels), count)
+            labelled[name] = part.relabelled(flags, part.classes)
+    classes = tuple(dict.fromkeys(c for part in labelled.values() for c in part.classes))
+    return {name: match_classes(part, classes) for name, part in labelled.items()}
 
 
 def _has_several(images: ImageSet) -> bool:
@@ -114,7 +179,7 @@ def joined(parts: Sequence[ImageSet]) -> ImageSet:
 
 def class_counts(images: ImageSet) -> np.ndarray:
     """How many images each class has."""
-    if images.labels is None:
+    if images.labels is None or not images.classes:
         return np.zeros(0, dtype=np.int64)
     if images.labels.ndim == 2:
         return np.bincount(present(images.labels)[1], minlength=images.labels.shape[1])

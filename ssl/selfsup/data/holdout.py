@@ -1,17 +1,71 @@
-"""Drawing a seeded hold-out that has every class and parts no group."""
+"""Seeded draws from annotated images: the hold-out, and the share of `label_fraction`."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from selfsup.data.images import ImageSet
+from selfsup.data.settings import DataSettings
+from selfsup.data.targets.boxes import Boxes
 from selfsup.data.targets.labels import present
+from selfsup.data.targets.masks import Masks
 from selfsup.errors import SelfsupError
 
 
-def checked_share(share: float) -> float:
+def held_out(images: ImageSet, settings: DataSettings) -> np.ndarray:
+    """Which images are held out: about `data.holdout` of them, and always whole groups."""
+    share, seed, count = settings.holdout, settings.split_seed, len(images)
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share < 1:
         raise SelfsupError(f"data.holdout must be at least 0 and below 1, but is {share!r}.")
-    return share
+    if not share or not count:
+        return np.zeros(count, bool)
+    if images.labels is not None and images.classes:
+        return draw(images.labels, images.groups, share, seed)
+    if images.groups is not None or not isinstance(images.targets, Boxes | Masks):
+        return draw(np.zeros(count, np.int64), images.groups, share, seed)
+    order = np.random.default_rng(seed).permutation(count)
+    filled = order[images.targets.has_objects()[order]]
+    if len(filled) > 1:  # each side needs an image with an object
+        order = np.r_[filled[0], order[~np.isin(order, filled[[0, -1]])], filled[-1]]
+    return np.isin(np.arange(count), order[: min(max(round(share * count), 1), count - 1)])
+
+
+def label_subset(images: ImageSet, settings: DataSettings) -> ImageSet:
+    """`data.label_fraction` of the images. With one seed, smaller shares lie within larger ones."""
+    share, seed, count = settings.label_fraction, settings.split_seed, len(images)
+    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
+        raise SelfsupError(f"data.label_fraction must be above 0 and at most 1, but is {share!r}.")
+    if share == 1:
+        return images
+    if images.labels is not None and images.classes:
+        queues = _by_class(np.random.default_rng([seed, count]).permutation(count), images.labels)
+    else:
+        order = np.random.default_rng([seed, 1]).permutation(count)
+        is_boxes = isinstance(images.targets, Boxes)
+        queues = [_new_classes_first(order, images.boxes) if is_boxes else order]
+    kept = [queue[: max(1, round(share * len(queue)))] for queue in queues]
+    return images.subset(np.unique(np.concatenate(kept)))
+
+
+def _by_class(order: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """The images of each class, in `order`. One with several labels is in several of the lists."""
+    labels = labels[order]
+    if labels.ndim == 1:
+        by_class = order[np.argsort(labels, kind="stable")]
+        return np.split(by_class, np.cumsum(np.bincount(labels))[:-1])
+    flags = labels == 1
+    return [order[column] for column in (*flags.T, ~flags.any(axis=1))]
+
+
+def _new_classes_first(order: np.ndarray, boxes: Boxes) -> np.ndarray:
+    """Move an image of each class to the front, so that a small share keeps the rare classes."""
+    seen: set[int] = set()
+    adds_nothing = []
+    for image in (boxes.images[index] for index in order):
+        labels = set(image.labels[image.counted].tolist())
+        adds_nothing.append(labels <= seen)
+        seen |= labels
+    return order[np.argsort(adds_nothing, kind="stable")]
 
 
 def _strata(labels: np.ndarray) -> np.ndarray:
@@ -34,12 +88,10 @@ def _rarest(strata: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def draw(labels: np.ndarray, groups: np.ndarray | None, share: float, seed: int) -> np.ndarray:
-    """Which images are held out: about `share` of each class, in whole groups.
+    """A stratified draw of about `share` of each class, in whole groups.
 
     A class that has two images, or two groups of its own, is on both sides.
     """
-    if not checked_share(share):
-        return np.zeros(len(labels), dtype=bool)
     strata = _strata(labels)
     units = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
     own = strata if groups is None else _rarest(strata, units)

@@ -24,15 +24,20 @@ from selfsup.data.pixels.decode import (
 )
 from selfsup.data.pixels.levels import to_levels, to_picture
 from selfsup.data.pixels.raster import Bands
+from selfsup.data.targets.boxes import Boxes
 from selfsup.data.targets.labels import Labels
+from selfsup.data.targets.masks import Masks
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
 
 Indices = Sequence[int] | np.ndarray
+Targets = Labels | Boxes | Masks
 
 
 class ImageSet:
-    """Images with optional labels. A subclass gives `__len__`, and `load` or `encoded`.
+    """Images with labels, boxes, masks or nothing.
+
+    A subclass gives `__len__`, and `load` or `encoded`.
 
     Attributes:
         targets: What is known about each image.
@@ -41,7 +46,7 @@ class ImageSet:
         pixels: The format of what `load` gives.
     """
 
-    targets: Labels | None = None
+    targets: Targets | None = None
     groups: np.ndarray | None = None
     max_pixels: int = MAX_PIXELS
     pixels: PixelFormat = RGB
@@ -57,6 +62,19 @@ class ImageSet:
     def labels(self) -> np.ndarray | None:
         """The values of `Labels`, or None for other targets."""
         return self.targets.values if isinstance(self.targets, Labels) else None
+
+    @property
+    def boxes(self) -> Boxes:
+        assert isinstance(self.targets, Boxes)
+        return self.targets
+
+    @property
+    def masks(self) -> Masks:
+        assert isinstance(self.targets, Masks)
+        return self.targets
+
+    def paths(self) -> list[str]:
+        return list(map(self.path, range(len(self))))
 
     def path(self, index: int) -> str:
         """What messages and outputs call this image."""
@@ -124,11 +142,27 @@ class ImageSet:
     def subset(self, indices: Indices) -> ImageSet:
         return Subset(self, np.asarray(indices, dtype=np.int64))
 
+    def annotated(self) -> ImageSet:
+        """The images that have a target."""
+        if isinstance(self.targets, Masks):
+            return self.subset(np.flatnonzero([own is not None for own in self.targets.sources]))
+        return self if self.targets is not None else self.subset([])
+
+    def digest(self) -> str:
+        """Changes with the images' names and their targets."""
+        if isinstance(self.targets, Boxes | Masks):
+            return self.targets.digest()
+        names = map(os.path.basename, self.paths())
+        return digest([self.classes, np.asarray(self.labels).tobytes(), *names])
+
+    def with_targets(self, targets: Targets | None) -> ImageSet:
+        view = Subset(self, np.arange(len(self)))
+        view.targets = targets
+        return view
+
     def relabelled(self, labels: np.ndarray | None, classes: Sequence[str] = ()) -> ImageSet:
         """The same images under other labels, or none."""
-        view = Subset(self, np.arange(len(self)))
-        view.targets = Labels.of(labels, classes)
-        return view
+        return self.with_targets(Labels.of(labels, classes))
 
     def grouped(self, groups: np.ndarray | None) -> ImageSet:
         """The same images in these groups."""

@@ -9,6 +9,7 @@ import hashlib
 import numpy as np
 
 from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.geometry import tile_span
 from selfsup.data.images import ImageSet
 from selfsup.data.pixels.decode import UnreadableImage, opened, read_bands
 from selfsup.data.pixels.levels import to_picture
@@ -95,11 +96,7 @@ class PartSet(ImageSet):
         frame, *places = map(int, np.unravel_index(index - self._starts[file], (frames, *grid)))
         if self._tile is None or grid == [1, 1]:
             return file, frame, WHOLE
-        starts = (
-            place * (side - self._tile) // max(1, count - 1)
-            for place, side, count in zip(places, sides, grid)
-        )
-        rows, columns = (slice(start, start + self._tile) for start in starts)
+        rows, columns = (tile_span(side, self._tile, n) for side, n in zip(sides, places))
         return file, frame, (rows, columns)
 
     def path(self, index: int) -> str:

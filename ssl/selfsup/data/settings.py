@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from selfsup.storage.pixel_format import PixelFormat
@@ -15,7 +15,8 @@ class DataSettings:
     """Where the images are and how to read them.
 
     Attributes:
-        source: A path, a named set such as `cifar10`, or the config of a registered source.
+        source: A path, a named set such as `cifar10`, or the config of a registered source. A
+            command opens it once, and then passes the `Dataset` on in its place.
         val_source: A labelled set that supplies the kNN bank and the queries instead.
         image_size: Side of the model's input. None follows the images, up to 224.
         crop_ratio: Share of the shorter side kept for evaluation. None: 0.875, or 1 up to 64 px.
@@ -42,8 +43,8 @@ class DataSettings:
             is worked out, and not set in a config.
     """
 
-    source: str | Mapping[str, Any] | None = None
-    val_source: str | Mapping[str, Any] | None = None
+    source: Any = None
+    val_source: Any = None
     image_size: int | None = None
     crop_ratio: float | None = None
     holdout: float = 0.1
@@ -71,6 +72,24 @@ class DataSettings:
 
         check_arguments(cls, values, "data")
         return cls(**values)
+
+    def plain(self) -> DataSettings:
+        """These settings with the sources as the user gave them, and not opened."""
+        return replace(self, source=unopened(self.source), val_source=unopened(self.val_source))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.plain())  # a worker process needs only the images that it is handed
+
+
+def unopened(source: Any) -> Any:
+    """What a `Dataset` was opened from. Any other source is left as it is."""
+    opened_from = getattr(source, "opened_from", None)
+    return source if opened_from is None else opened_from
+
+
+def is_same_path(first: Any, second: Any) -> bool:
+    are_paths = all(isinstance(each, str | os.PathLike) for each in (first, second))
+    return are_paths and os.path.realpath(first) == os.path.realpath(second)
 
 
 def absolute(source: Any) -> Any:

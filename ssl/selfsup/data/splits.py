@@ -1,18 +1,21 @@
-"""Which images train, which label the kNN bank, and which are held out."""
+"""Which images are trained on and which are held out, whatever their targets are."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from selfsup.data import holdout
-from selfsup.data.dataset import HELD_OUT, UNSPLIT, Dataset, class_counts
+from selfsup.data.dataset import HELD_OUT, LABELS, UNSPLIT, Dataset, class_counts
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.boxes import Boxes
+from selfsup.data.targets.masks import Masks
 from selfsup.errors import SelfsupError
 
+HOLDOUT = "holdout"
 _UNLABELLED_QUERIES = 10_000
 
 
@@ -22,7 +25,7 @@ class Splits:
 
     Attributes:
         train: What pretraining sees. It never has a held-out image.
-        bank: The labelled images that queries are compared with, or None without labels.
+        bank: The images whose targets may be learned, by a model or by kNN. None if there are none.
         queries: The held-out images or, when there are none, a sample of `train`.
         query_split: Where they came from: 'val', 'valid', 'test', 'holdout' or 'train'.
         notes: Sentences for the log.
@@ -34,86 +37,171 @@ class Splits:
     query_split: str
     notes: list[str]
 
+    def drawn(self) -> list[str] | None:
+        """The paths of the hold-out, if one was drawn because the set has no split for it."""
+        return self.queries.paths() if self.query_split == HOLDOUT else None
 
-def split_layout(layout: Dataset, settings: DataSettings) -> Splits:
-    """Choose the parts of one source."""
-    notes = list(layout.notes)
-    pool, own = _pool(layout), layout.splits.get("train") or layout.splits.get(UNSPLIT)
-    held_out = {name: layout.splits[name] for name in HELD_OUT if name in layout.splits}
-    if own is not None and own.labels is not None:
-        for name, queries in held_out.items():
-            if _can_score(own, queries, name, notes):
-                return Splits(pool, own, queries, name, notes)
-        parts = _hold_out(own, settings, notes)
-        if parts:
-            extra = layout.splits.get("unlabelled")
-            train = parts[0] if extra is None else Chain([parts[0], _outside(extra, parts[1])])
-            return Splits(train, *parts, "holdout", notes)
-    for name, labelled in held_out.items():
-        parts = None if labelled.labels is None else _hold_out(labelled, settings, notes)
-        if parts:
+
+def choose_splits(
+    dataset: Dataset, other: Dataset | None, settings: DataSettings, supervised: bool = False
+) -> Splits:
+    """The parts of `--data`, given the `other` set of `--val-data`, if there is one.
+
+    In pretraining, `other` supplies both the bank and the queries. A `supervised` model learns
+    from `dataset` and is only scored on `other`, unless `dataset` lacks most of its classes.
+    """
+    if other is None or (supervised and dataset.is_from(other)):
+        return _split(dataset, settings)
+    if supervised and (splits := _scored_on(other, dataset, settings)):
+        return splits
+    scored = _split(other, settings)
+    notes = [*dataset.notes, *scored.notes]
+    if supervised:
+        notes.append("--data lacks the classes of --val-data, so only --val-data is trained on.")
+    if scored.query_split == "train":
+        notes.append("--val-data has no labels, so only label-free scores are computed.")
+        scored = replace(scored, query_split="val")
+    if not len(pool := _without(_pool(dataset), scored.queries, notes)):
+        raise SelfsupError("Every image of --data is held out by --val-data. Leave --val-data out.")
+    return replace(scored, train=pool, notes=notes)
+
+
+def held_out_split(dataset: Dataset) -> str | None:
+    """The first of the set's val and test splits that has targets to score against."""
+    return next((name for name in HELD_OUT if _has_targets(dataset, name)), None)
+
+
+def _has_targets(dataset: Dataset, name: str) -> bool:
+    if name not in dataset.splits or not len(images := dataset.splits[name].annotated()):
+        return False
+    # The test splits of COCO and VOC2012 list their images, but keep the objects secret.
+    if name == "test" and isinstance(images.targets, Boxes | Masks):
+        return bool(images.targets.has_objects().any())
+    return True
+
+
+def _scored_on(other: Dataset, dataset: Dataset, settings: DataSettings) -> Splits | None:
+    """Train on `dataset`, and score on the held-out split of `other` or else on all of it."""
+    name, own = held_out_split(other) or other.training_split, dataset.training_split
+    if name is None or own is None or not len(queries := other.splits[name].annotated()):
+        return None
+    train, notes = dataset.splits[own], [*dataset.notes, *other.notes]
+    known = len(set(queries.classes) & set(train.classes))
+    if queries.labels is not None and queries.classes and 2 * known <= len(queries.classes):
+        return None
+    notes.append("--data is trained on, and --val-data is only scored.")
+    if not len(train := _without(train, queries, notes)):  # the same images by another path
+        return _split(dataset, settings)
+    parts = {"train": train, name if name in HELD_OUT else "val": queries}
+    return _split(Dataset(dataset.kind, parts, notes, targets=dataset.targets), settings)
+
+
+def _split(dataset: Dataset, settings: DataSettings) -> Splits:
+    """The parts of one set. Its notes are taken last, since reading a lazy split adds to them."""
+    notes: list[str] = []
+    pool, name = _pool(dataset), dataset.training_split
+    parts = None
+    if name is not None and dataset.splits[name].targets is not None:
+        parts = _with_targets(dataset, dataset.splits[name], pool, settings, notes)
+    parts = parts or _without_targets(dataset, pool, settings, notes)
+    return Splits(*parts, [*dataset.notes, *notes])
+
+
+_Parts = tuple[ImageSet, ImageSet | None, ImageSet, str]
+
+
+def _with_targets(
+    dataset: Dataset, own: ImageSet, pool: ImageSet, settings: DataSettings, notes: list[str]
+) -> _Parts | None:
+    """For a training split `own` that has targets: val, else test, else a drawn hold-out."""
+    for name in HELD_OUT:
+        if not _can_score(own, dataset, name, notes):
+            continue
+        queries = dataset.splits[name].annotated()
+        if dataset.targets == LABELS:
+            return pool, own, queries, name
+        # Annotation tools often list val images in train too, or name one folder for both.
+        if len(unseen := _without(own, queries, notes)):
+            return unseen, unseen.annotated(), queries, name
+        break
+    bank, queries = _hold_out(own.annotated(), settings, notes)
+    if dataset.targets != LABELS:  # they train even with nothing held out
+        return _without(own, queries, []), bank, queries, HOLDOUT
+    if not len(queries):
+        return None
+    extra = dataset.splits.get("unlabelled")
+    train = bank if extra is None else Chain([bank, _outside_groups(extra, queries)])
+    return train, bank, queries, HOLDOUT
+
+
+def _without_targets(
+    dataset: Dataset, pool: ImageSet, settings: DataSettings, notes: list[str]
+) -> _Parts:
+    """For an unlabelled pool: a labelled held-out split is divided into bank and queries."""
+    held = {name: dataset.splits[name] for name in HELD_OUT if name in dataset.splits}
+    for name, images in held.items():
+        if images.targets is not None and len((parts := _hold_out(images, settings, notes))[1]):
             notes.append(f"The {name} split supplies both the kNN bank and the queries.")
-            return Splits(pool, *parts, "holdout", notes)
-    if held_out:
-        name, queries = next(iter(held_out.items()))
-        return Splits(pool, None, queries.relabelled(None), name, notes)
+            return pool, *parts, HOLDOUT
+    for name, images in held.items():
+        return pool, None, images.with_targets(None), name
     order = np.random.default_rng(settings.split_seed).permutation(len(pool))
-    sample = pool.subset(np.sort(order[:_UNLABELLED_QUERIES])).relabelled(None)
-    return Splits(pool, None, sample, "train", notes)
+    return pool, None, pool.subset(np.sort(order[:_UNLABELLED_QUERIES])).with_targets(None), "train"
 
 
-def _pool(layout: Dataset) -> ImageSet:
-    """Everything in a source that may be trained on."""
-    parts = [images for name, images in layout.splits.items() if name not in HELD_OUT]
-    if not parts and len(layout.splits) == 1:
+def _pool(dataset: Dataset) -> ImageSet:
+    """Everything in a set that may be trained on."""
+    names = (dataset.training_split, UNSPLIT, "unlabelled")
+    parts = [dataset.splits[name] for name in dataset.splits if name in names]
+    if not parts and len(dataset.splits) == 1:
         raise SelfsupError(
-            f"The data has only a {next(iter(layout.splits))} split and no training images. Add "
+            f"The data has only a {next(iter(dataset.splits))} split and no training images. Add "
             "a train split, or give the path of that split itself to use it as a whole set."
         )
     if not parts:
-        raise SelfsupError(f"The data has no train split, only {' and '.join(layout.splits)}.")
+        raise SelfsupError(f"The data has no train split, only {' and '.join(dataset.splits)}.")
     return parts[0] if len(parts) == 1 else Chain(parts)
 
 
-def _can_score(bank: ImageSet, queries: ImageSet, name: str, notes: list[str]) -> bool:
-    if queries.labels is None:
-        notes.append(f"The {name} split has no labels, so it is not used for validation.")
+def _can_score(bank: ImageSet, dataset: Dataset, name: str, notes: list[str]) -> bool:
+    if not _has_targets(dataset, name):
+        if name in dataset.splits:
+            notes.append(f"The {name} split has no {dataset.targets}, so it is not validated on.")
         return False
+    if (queries := dataset.splits[name]).labels is None or not queries.classes:
+        return True
     asked, known = class_counts(queries) > 0, class_counts(bank) > 0
     if not (asked & known).any():
         notes.append(f"The {name} split shares no class with train, so it is not used.")
         return False
-    unseen = [queries.classes[index] for index in np.flatnonzero(asked & ~known)]
-    if unseen:
+    if unseen := [queries.classes[index] for index in np.flatnonzero(asked & ~known)]:
         notes.append(
             f"{len(unseen)} class(es) of the {name} split have no training image and can only be "
             f"missed: {', '.join(unseen[:8])}."
         )
-    if name == "test":
-        notes.append("There is no labelled val split, so best.pth is being picked on test data.")
     return True
 
 
 def _hold_out(
     images: ImageSet, settings: DataSettings, notes: list[str]
-) -> tuple[ImageSet, ImageSet] | None:
+) -> tuple[ImageSet, ImageSet]:
     """The kept and the held-out part."""
-    assert images.labels is not None
-    held = holdout.draw(images.labels, images.groups, settings.holdout, settings.split_seed)
-    unit = "images" if images.groups is None else "groups"
-    if not held.any():
+    held = holdout.held_out(images, settings)
+    by_class = images.labels is not None and bool(images.classes)
+    if held.any():
+        ways = ["by class"] * by_class + ["in whole groups"] * (images.groups is not None)
+        notes.append(
+            f"Held out {int(held.sum()):,} of {len(images):,} labelled images for validation, "
+            f"{' and '.join(ways) or 'at random'}, with seed {settings.split_seed}."
+        )
+    elif images.labels is not None:
+        unit = "images" if images.groups is None else "groups"
         why = f"No class has two {unit}" if settings.holdout else "data.holdout is 0"
         notes.append(f"{why}, so nothing is held out and the labels are not used.")
-        return None
-    how = "by class" if images.groups is None else "by class and in whole groups"
-    notes.append(
-        f"Held out {int(held.sum()):,} of {len(images):,} labelled images for validation, "
-        f"{how}, with seed {settings.split_seed}."
-    )
     return images.subset(np.flatnonzero(~held)), images.subset(np.flatnonzero(held))
 
 
-def _outside(images: ImageSet, held: ImageSet) -> ImageSet:
+def _outside_groups(images: ImageSet, held: ImageSet) -> ImageSet:
     """`images` less those of the groups that are held out."""
     if images.groups is None or held.groups is None:
         return images
@@ -122,7 +210,7 @@ def _outside(images: ImageSet, held: ImageSet) -> ImageSet:
 
 def _without(pool: ImageSet, queries: ImageSet, notes: list[str]) -> ImageSet:
     """`pool` less the files that are also queries: a labelled set often lies inside the pool."""
-    paths = [queries.path(index) for index in range(len(queries))]
+    paths = queries.paths()
     real = set(map(os.path.realpath, paths))
     names = {path.rpartition("/")[2] for path in (*paths, *real)}
     keep = np.ones(len(pool), dtype=bool)
@@ -133,7 +221,6 @@ def _without(pool: ImageSet, queries: ImageSet, notes: list[str]) -> ImageSet:
             keep[index] = os.path.realpath(path) not in real
     if keep.all():
         return pool
-    if not keep.any():
-        raise SelfsupError("Every image of --data is held out by --val-data. Leave --val-data out.")
-    notes.append(f"{int((~keep).sum()):,} images of --data are held out by --val-data.")
+    if keep.any():
+        notes.append(f"{int((~keep).sum()):,} validation images are left out of training.")
     return pool.subset(np.flatnonzero(keep))

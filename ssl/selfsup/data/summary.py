@@ -7,45 +7,46 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data import audit, segmentation
-from selfsup.data.dataset import HELD_OUT, UNSPLIT, class_counts
-from selfsup.data.detection.splits import DetectionSplits
-from selfsup.data.detection.summary import describe_splits
+from selfsup.console import progress
+from selfsup.data import audit
+from selfsup.data.dataset import BOXES, HELD_OUT, LABELS, UNSPLIT, Dataset, class_counts
 from selfsup.data.formats import find_format
-from selfsup.data.images import ImageSet
+from selfsup.data.images import FileSet, ImageSet
 from selfsup.data.inventory import STRAY_TABLE, UNNAMED, Inventory
-from selfsup.data.opening import (
-    DETECTION,
-    SEGMENTATION,
-    annotated_with,
-    detection_images,
-    open_dataset,
-)
-from selfsup.data.readers.files import listing_once
-from selfsup.data.readers.masks.pairing import find_pairs
+from selfsup.data.opening import open_dataset
+from selfsup.data.pixels.decode import UnreadableImage
+from selfsup.data.readers.boxes.files import shown_size
+from selfsup.data.readers.masks.read import read_masks
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import split_layout
+from selfsup.data.splits import choose_splits
+from selfsup.data.targets.boxes import Boxes
+from selfsup.data.targets.masks import Masks
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import PixelFormat
 
-Described = tuple[dict[str, ImageSet], dict[str, Any]]
+Report = dict[str, Any]
 
 
-def summarise(source: Any, settings: DataSettings) -> dict[str, Any]:
-    inventory = Inventory()
-    with listing_once():
-        kind = annotated_with(source, settings)
-        describe = {DETECTION: _of_boxes, SEGMENTATION: _of_masks}.get(kind or "", _of_labels)
-        splits, report = describe(source, settings, inventory)
+def summarise(dataset: Dataset, settings: DataSettings) -> Report:
+    report = _describe(dataset, settings)
+    splits = dict(dataset.splits)
+    if dataset.targets == BOXES:
+        bare = sorted({path for part in splits.values() for path in part.boxes.unlabelled})
+        splits["unlabelled"] = FileSet(bare, max_pixels=settings.max_pixels)
+    report["files"] = _files(dataset, splits, settings, report)
+    if "train" in splits:
+        splits.pop("trainval", None)  # the same files again
+    splits = {name: images for name, images in splits.items() if len(images)}
+    if not splits:
+        raise SelfsupError(f"{dataset} has no images.")
     pixels = _pixel_format(splits, settings, report)
     found = audit.survey({name: images.in_format(pixels) for name, images in splits.items()})
     starts = np.cumsum([0, *map(len, splits.values())])
     rows = {name: np.arange(start, end) for name, start, end in zip(splits, starts, starts[1:])}
     report = {
-        "path": str(source),
+        "path": str(dataset),
         "images": len(found.images),
         **report,
-        "files": inventory.report(),
         "sizes": _sizes(found.sizes[found.readable]),
         "unreadable": [
             {"path": found.images.path(row), "split": _split_of(row, rows), "reason": reason}
@@ -54,16 +55,127 @@ def summarise(source: Any, settings: DataSettings) -> dict[str, Any]:
         **_repeats(found, splits, rows),
         "leaks": _leaks(found, rows),
     }
-    if kind and (left := report["files"]["unused"].get(UNNAMED)):
-        report["notes"].append(f"{len(left):,} image(s) are not used, such as {left[0]}.")
-    if kind and (left := report["files"]["unused"].get(STRAY_TABLE)):
-        report["notes"].append(f"{len(left):,} table(s) are not used: {', '.join(left[:6])}.")
-    report["problems"] = [*_problems(report), *report["problems"]]
+    problems = report["problems"] = list(dict.fromkeys([*_problems(report), *report["problems"]]))
+    report["notes"] = [note for note in dict.fromkeys(report["notes"]) if note not in problems]
     return report
 
 
+def _describe(dataset: Dataset, settings: DataSettings) -> Report:
+    """The classes, the counts of each split, and what is wrong with the targets and the splits."""
+    problems, notes = list(dataset.faults), []
+    try:
+        dataset = open_dataset(dataset, settings, dataset.targets)
+        if dataset.targets == LABELS or dataset.training_split:
+            notes = choose_splits(dataset, None, settings).notes
+    except SelfsupError as error:
+        problems.append(str(error))
+    counts: dict[str, Report] = {}
+    for name, images in dataset.splits.items():
+        own = counts[name] = {"images": len(images), "per_class": {}}
+        if images.groups is not None:
+            own["groups"] = len(np.unique(images.groups))
+        if isinstance(images.targets, Boxes):
+            own |= _count_boxes(images.targets, name, problems, notes)
+        elif isinstance(images.targets, Masks) and images.classes:
+            own |= _count_pixels(images.targets, name, problems)
+        else:
+            own["per_class"] = dict(zip(images.classes, class_counts(images).tolist()))
+    if dataset.targets != LABELS and "train" in counts:
+        problems += _unlearned_classes({name: own["per_class"] for name, own in counts.items()})
+    labels = [images.labels for images in dataset.splits.values() if images.labels is not None]
+    return {
+        "layout": dataset.kind,
+        **({"format": dataset.kind.split()[0]} if dataset.targets == BOXES else {}),
+        "classes": list(dataset.classes),
+        "multi_label": any(own.ndim == 2 for own in labels),
+        "splits": counts,
+        "problems": [*problems, *_shared_groups(dict(dataset.splits))],
+        "notes": [*dataset.notes, *notes],
+        "files": dataset.used,
+    }
+
+
+def _count_boxes(boxes: Boxes, split: str, problems: list[str], notes: list[str]) -> Report:
+    """Only the images' headers are read."""
+    try:
+        boxes.require_boxes("learn from or to score")
+    except SelfsupError as error:  # a test split often comes without them
+        (notes if split == "test" else problems).append(str(error))
+    for image in boxes.images:
+        if not os.path.isfile(image.path):
+            problems.append(f"{image.path} is annotated but missing.")
+        elif problem := image.size_problem(shown_size(image.path)):
+            problems.append(problem)
+        if image.dropped:
+            notes.append(f"{image.path}: {image.dropped} degenerate boxes are dropped.")
+    return {
+        "boxes": sum(len(image.boxes) for image in boxes.images),
+        "images_without_boxes": sum(not len(image.boxes) for image in boxes.images),
+        "crowd": sum(int(image.crowd.sum()) for image in boxes.images),
+        "difficult": sum(int(image.difficult.sum()) for image in boxes.images),
+        "degenerate": boxes.dropped,
+        "masks": sum(mask is not None for image in boxes.images for mask in image.masks),
+        "per_class": dict(zip(boxes.classes, boxes.class_counts().tolist())),
+    }
+
+
+def _count_pixels(masks: Masks, split: str, problems: list[str]) -> Report:
+    """Every mask is read."""
+    rows = np.flatnonzero(masks.has_objects()).tolist()
+    counts = np.zeros(len(masks.classes) + 1, np.int64)
+    for row in progress(rows, "reading masks", len(rows)):
+        try:
+            counts += np.bincount(masks.mask(row).ravel() + 1, minlength=len(counts))
+        except SelfsupError as error:
+            if not isinstance(error, UnreadableImage) or error.path != masks.paths[row]:
+                problems.append(str(error))  # unreadable images are listed apart
+    bare = [path for path, source in zip(masks.paths, masks.sources) if source is None]
+    if rows or split != "test":  # a test split often comes without them
+        problems += [f"{path} has no mask." for path in bare]
+    ignored, *pixels = counts.tolist()
+    return {
+        "masks": len(rows),
+        "images_without_masks": len(bare),
+        "ignored_pixels": ignored,
+        "labelled_pixels": sum(pixels),
+        "per_class": dict(zip(masks.classes, pixels)),
+    }
+
+
+def _unlearned_classes(counts: dict[str, dict[str, int]]) -> list[str]:
+    return [
+        f"These classes are in {name} but not in train: {', '.join(new)}."
+        for name in HELD_OUT
+        if (new := [c for c, n in counts.get(name, {}).items() if n and not counts["train"].get(c)])
+    ]
+
+
+def _files(
+    dataset: Dataset, splits: dict[str, ImageSet], settings: DataSettings, report: Report
+) -> Report:
+    """What each file is used as, or why it is not. `report` has the roles that the reader gave."""
+    inventory, source, roles = Inventory(), dataset.opened_from, report["files"]
+    if dataset.targets == BOXES and (masks := read_masks(source, settings)):
+        roles = masks.used | roles
+        report["notes"].append(f"{len(masks.used):,} images also have masks, for a segmenter.")
+    for path, role in roles.items():
+        inventory.use([path], role)
+    if dataset.account is not None:
+        dataset.account(inventory)
+    for images in splits.values():
+        inventory.use(images.paths(), "images")
+    if isinstance(source, str) and os.path.isdir(source):
+        inventory.cover(source, dataset.unused)
+    files = inventory.report()
+    if dataset.targets != LABELS and (left := files["unused"].get(UNNAMED)):
+        report["notes"].append(f"{len(left):,} image(s) are not used, such as {left[0]}.")
+    if dataset.targets != LABELS and (left := files["unused"].get(STRAY_TABLE)):
+        report["notes"].append(f"{len(left):,} table(s) are not used: {', '.join(left[:6])}.")
+    return files
+
+
 def _pixel_format(
-    splits: dict[str, ImageSet], settings: DataSettings, report: dict[str, Any]
+    splits: dict[str, ImageSet], settings: DataSettings, report: Report
 ) -> PixelFormat | None:
     """The format that training would find, which is added to the report."""
     try:
@@ -77,71 +189,6 @@ def _pixel_format(
     report["value_range"] = np.asarray(pixels.value_range).tolist()
     report["mean"], report["std"] = list(pixels.mean), list(pixels.std)
     return pixels
-
-
-def _account(
-    source: Any, splits: dict[str, ImageSet], reasons: dict[str, str], inventory: Inventory
-) -> None:
-    for images in splits.values():
-        inventory.use(map(images.path, range(len(images))), "images")
-    if isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
-        inventory.cover(os.path.expanduser(source), reasons)
-
-
-def _of_boxes(source: Any, settings: DataSettings, inventory: Inventory) -> Described:
-    sets = DetectionSplits(source, settings)
-    report, splits = describe_splits(sets), detection_images(sets)
-    if "train" in splits:
-        splits.pop("trainval", None)  # the same files again
-    inventory.use(sets.texts.opened, "annotations")
-    if pairs := find_pairs(source, settings):
-        inventory.use(pairs.masks, "masks")
-        report["notes"].append(f"{len(pairs.masks):,} images also have masks, for a segmenter.")
-    _account(source, splits, {}, inventory)
-    return splits, {**report, "layout": f"{report['format']} detection set"}
-
-
-def _of_masks(source: Any, settings: DataSettings, inventory: Inventory) -> Described:
-    pairs, found = (
-        find_pairs(source, settings),
-        segmentation.mask_set_images(source, settings, False),
-    )
-    assert pairs is not None and found is not None
-    report = segmentation.describe(source, settings)
-    inventory.use(pairs.masks, "masks")
-    inventory.use(report.pop("read", ()), "lists")
-    _account(source, found[0], dict.fromkeys(pairs.orphans, "a mask of no image"), inventory)
-    return found[0], report
-
-
-def _of_labels(source: Any, settings: DataSettings, inventory: Inventory) -> Described:
-    layout = open_dataset(source, settings)
-    problems, notes = list(layout.faults), layout.notes
-    try:
-        notes = split_layout(layout, settings).notes
-    except SelfsupError as error:
-        problems.append(str(error))
-    parts = layout.splits
-    for path, role in layout.used.items():
-        inventory.use([path], role)
-    if layout.account is not None:
-        layout.account(inventory)
-    _account(source, parts, layout.unused, inventory)
-    labels = [images.labels for images in parts.values() if images.labels is not None]
-    return parts, {
-        "layout": layout.kind,
-        "classes": list(layout.classes),
-        "multi_label": any(own.ndim == 2 for own in labels),
-        "splits": {name: _counts(images) for name, images in parts.items()},
-        "problems": [*problems, *_shared_groups(parts)],
-        "notes": [note for note in notes if note not in problems],
-    }
-
-
-def _counts(images: ImageSet) -> dict[str, Any]:
-    groups = {} if images.groups is None else {"groups": len(np.unique(images.groups))}
-    per_class = dict(zip(images.classes, class_counts(images).tolist()))
-    return {"images": len(images), **groups, "per_class": per_class}
 
 
 def _shared_groups(splits: dict[str, ImageSet]) -> list[str]:
@@ -202,7 +249,7 @@ def _leaks(found: audit.Survey, rows: dict[str, np.ndarray]) -> list[dict[str, A
     ]
 
 
-def _problems(report: dict[str, Any]) -> list[str]:
+def _problems(report: Report) -> list[str]:
     problems = []
     if count := len(report["unreadable"]):
         problems.append(

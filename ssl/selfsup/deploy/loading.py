@@ -18,7 +18,7 @@ from selfsup.storage.file_kinds import is_onnx
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.storage.weights import read_weights_file
 from selfsup.tasks.base import task_of
-from selfsup.tasks.loaded import LoadedModel, TorchModel
+from selfsup.tasks.loaded import LoadedModel
 from selfsup.weights.load import load_backbone
 from selfsup.weights.whole_model import load_model
 
@@ -32,7 +32,7 @@ def open_model(
     if is_onnx(weights):
         return OnnxModel(weights, device=device, image_size=image_size)
     model = load_model(weights).to(pick_device(device))
-    return TorchModel(task_of(model), model, image_size, str(weights))
+    return task_of(model).load(model, image_size, str(weights))
 
 
 def open_for(

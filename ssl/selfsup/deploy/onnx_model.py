@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from selfsup.deploy.description import stored_description
 from selfsup.deploy.runtimes.backends import open_runtime
 from selfsup.deploy.runtimes.base import RuntimeOptions, parse_device
 from selfsup.deploy.signature import read_signature
-from selfsup.tasks.base import task_for
+from selfsup.tasks.base import build_pipeline, task_for
 from selfsup.tasks.foreign import completed
 from selfsup.tasks.loaded import LoadedModel
 
@@ -29,7 +30,7 @@ class OnnxModel(LoadedModel):
         self.path = Path(path)
         signature = read_signature(self.path)
         description = completed(stored_description(self.path, signature), signature)
-        super().__init__(str(path), task_for(description), signature, description, image_size)
+        super().__init__(str(path), build_pipeline(signature, description, image_size))
         name, index = parse_device(str(device) if device else None)
         name = name or ("cuda" if backend == "tensorrt" else "cpu")
         shapes = self.pipeline.shapes(1, 32) if backend == "tensorrt" else {}
@@ -38,3 +39,7 @@ class OnnxModel(LoadedModel):
 
     def execute(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         return self.runtime(inputs)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Pooled features (N, D) of images as `outputs` takes them."""
+        return task_for(self.description).features(self, images)

@@ -92,7 +92,7 @@ def assemble(
         loader = build_loader(config, dataset, data, device)
         wanted = argument_names(MODELS.lookup(description["type"])) or ()
         offered = {"dataset_size": len(dataset), **dataset.model_arguments()}
-        drawn = dataset.held_out() if rank() == 0 else None
+        drawn = dataset.held_out if rank() == 0 else None
         held_out = None if drawn is None else fingerprints(drawn)
         if checkpoint is not None:
             _check_resumed_data(checkpoint, offered.get("classes"), held_out or [])

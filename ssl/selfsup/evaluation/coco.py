@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection.geometry import to_xywh
+from selfsup.data.geometry import to_xywh
 from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.checks import whole

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection import Boxes, Detections
-from selfsup.data.targets.detections import records, write_results
+from selfsup.data.targets.boxes import Boxes
+from selfsup.data.targets.detections import Detections, records, write_results
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import whole
 from selfsup.evaluation.knn import KNN

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from selfsup.data.detection import Detections
-from selfsup.data.detection.geometry import overlaps
+from selfsup.data.geometry import overlaps
 from selfsup.data.targets.boxes import LabelledImage
+from selfsup.data.targets.detections import Detections
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.detections import ClassScores, DetectionEvaluator, DetectionResults
 from selfsup.evaluation.outcomes import Measured, precision_effects

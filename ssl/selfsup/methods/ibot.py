@@ -22,7 +22,7 @@ from selfsup.registry import MODELS
 _BLOCKS = 12  # drawn for each view, and hidden in turn until its share is reached
 
 
-class Masks(NamedTuple):
+class PatchMasks(NamedTuple):
     """The M hidden patches of 2N large views.
 
     Attributes:
@@ -43,7 +43,7 @@ def draw_masks(
     probability: float,
     ratio: tuple[float, float],
     device: torch.device,
-) -> Masks:
+) -> PatchMasks:
     """BEiT's blocks for the two large views of `count` images."""
     # How much is hidden follows from a view's place in the batch, which is shuffled anyway.
     # Multiples of irrational numbers cover both ranges evenly in a batch of any size.
@@ -60,11 +60,13 @@ def draw_masks(
     distances = block_distances(draws[..., :3], areas, (0.3, 1 / 0.3), grid)
     turns = torch.where(distances < 1, torch.arange(_BLOCKS, device=device)[:, None], _BLOCKS)
     order = (turns + distances).amin(1).argsort(dim=1, stable=True)
-    return Masks(order.argsort(1) < size[:, None], view, order[view, turn], 1 / size[view])
+    return PatchMasks(order.argsort(1) < size[:, None], view, order[view, turn], 1 / size[view])
 
 
 @full_precision
-def masked_prediction(targets: Tensor, scores: Tensor, masks: Masks, temperature: float) -> Tensor:
+def masked_prediction(
+    targets: Tensor, scores: Tensor, masks: PatchMasks, temperature: float
+) -> Tensor:
     """Cross-entropy at the (M, K) hidden patches: the mean in each view, then over all views."""
     errors = -(targets * F.log_softmax(scores / temperature, dim=-1)).sum(-1)
     return (errors * masks.weight).sum() / len(masks.hidden)

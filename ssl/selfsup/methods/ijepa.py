@@ -27,7 +27,7 @@ def feature_error(predicted: Tensor, target: Tensor) -> Tensor:
     return F.smooth_l1_loss(predicted, F.layer_norm(target, target.shape[-1:]))
 
 
-class Predictor(nn.Module):
+class PatchPredictor(nn.Module):
     """A narrow transformer that predicts one block at a time from the context."""
 
     def __init__(self, width: int, dim: int, depth: int) -> None:
@@ -93,7 +93,7 @@ class IJEPA(MomentumMethod):
         self.targets, self.target_aspect = targets, target_aspect
         self.target_share, self.context_share = target_share, context_share
         self._sizes(math.ceil(self.preprocessing.image_size / self.backbone.strides[-1]) ** 2)
-        self.predictor = Predictor(width, dim, predictor_depth)
+        self.predictor = PatchPredictor(width, dim, predictor_depth)
         self.add_teacher("backbone")
 
     def _sizes(self, patches: int) -> tuple[int, int]:

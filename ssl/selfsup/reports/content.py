@@ -55,7 +55,7 @@ class ClassChart:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class ShownPrediction:
     """A picture of a prediction, with any (x1, y1, x2, y2) boxes in the pixels of `sample`."""
 
     sample: Sample
@@ -92,7 +92,7 @@ class RunContent:
     samples: list[Sample] = field(default_factory=list)
     embeddings: list[Embedding] = field(default_factory=list)
     class_scores: ClassChart | None = None
-    predictions: list[Prediction] = field(default_factory=list)
+    predictions: list[ShownPrediction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     patches: list[np.ndarray] = field(default_factory=list)
 

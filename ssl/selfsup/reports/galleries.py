@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from selfsup.reports.content import Embedding, Prediction, RunContent, Sample
+from selfsup.reports.content import Embedding, RunContent, Sample, ShownPrediction
 from selfsup.reports.markup import Markup, colour, picture, section, swatch, tag
 
 _COLOURED_CLASSES = 10
@@ -122,7 +122,7 @@ def feature_map(run: RunContent) -> Markup | None:
     )
 
 
-def _boxes(prediction: Prediction, shades: dict[str, str]) -> Markup:
+def _boxes(prediction: ShownPrediction, shades: dict[str, str]) -> Markup:
     height, width = prediction.sample.pixels.shape[:2]
     corners = (100 * prediction.boxes / [width, height, width, height]).clip(0, 100)
     frames = [

@@ -25,7 +25,7 @@ from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.neighbours import nearest
 from selfsup.evaluation.outcomes import accuracy
 from selfsup.registry import MODELS
-from selfsup.reports.content import ClassChart, Prediction, RunContent, Sample
+from selfsup.reports.content import ClassChart, RunContent, Sample, ShownPrediction
 from selfsup.reports.embedding import describe
 from selfsup.storage.run_folder import load_last
 from selfsup.tasks.base import task_of
@@ -79,20 +79,18 @@ class Illustrator:
             if self.source:
                 settings["source"] = self.source
             data = DataSettings.from_config(settings)
-            dataset = config["train_dataloader"]["dataset"]
+            known = config["model"]["type"] in MODELS.names()
+            task = task_of(config["model"] if known else None)
+            data, dataset = task.opened(data), config["train_dataloader"]["dataset"]
             if dataset.get("type") == "ViewDataset":
-                open_splits(data)  # missing images get one note, and not one for each part
                 with self._optional("views"):
                     sheet = render_views(dataset, data, count=6, tile=_TILE)
                     self.content.views = _sheet_rows(sheet)
-            has_head = (
-                config["model"]["type"] in MODELS.names() and task_of(config["model"]).has_head
-            )
-            if has_head and self._show_predictions(data):
+            if task.has_head and self._show_predictions(data):
                 return
             splits = open_splits(data)
             with self._optional("neighbours or map"):
-                self._embed(splits.queries, splits.bank, data, has_head)
+                self._embed(splits.queries, splits.bank, data, task.has_head)
 
     @contextlib.contextmanager
     def _optional(self, what: str, remedy: str = "") -> Iterator[None]:
@@ -168,10 +166,10 @@ class Illustrator:
         def enough(count: int) -> bool:
             return self._enough(count, began, _PREDICTIONS) or (scored and count >= _PREDICTIONS)
 
-        if (shown := model.task.showcase(model, data, enough)) is None:
+        if (shown := task_of(model).showcase(model, data, enough)) is None:
             return False
         self.content.predictions = [
-            Prediction(Sample(each.name, each.pixels), each.boxes, each.scores, each.labels)
+            ShownPrediction(Sample(each.name, each.pixels), each.boxes, each.scores, each.labels)
             for each in shown.examples
         ]
         if not scored and shown.class_scores:

@@ -29,6 +29,7 @@ from selfsup.storage.atomic import write_text
 from selfsup.storage.auto import FILE_NAME, WINNER, Candidate, Search
 from selfsup.storage.pixel_format import RGB
 from selfsup.storage.run_folder import POINTER, RunFolder, read_summary
+from selfsup.tasks.features.task import FeatureTask
 from selfsup.weights.load import load_backbone
 
 _TRY_SHARE = 0.06  # of the budget, for each try
@@ -91,6 +92,7 @@ class Searcher:
             {**places, "image_size": request["image_size"], **request["data_keys"]}
         )
         with ranks.together():
+            settings = FeatureTask().opened(settings)
             size, self.splits = resolve_settings(settings).image_size, open_splits(settings)
             assert size is not None
             self.size = size

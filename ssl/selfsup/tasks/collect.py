@@ -8,9 +8,9 @@ not fit in memory is halved.
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,13 +25,7 @@ from selfsup.ops.device import is_out_of_memory, reusing_memory, to_device
 from selfsup.ops.distributed import rank, world_size
 from selfsup.ops.precision import forward_precision
 
-
-def own_share(count: int, batch_size: int, shared: bool = True) -> list[loading.Request]:
-    """This process's batches. Without `shared`, the first process has them all."""
-    requests = loading.in_order(count, batch_size)
-    parts = world_size() if shared else 1
-    start, stop = (-(-len(requests) * part // parts) for part in (rank(), rank() + 1))
-    return requests[start:stop]
+T = TypeVar("T")
 
 
 def _halved(requests: list[loading.Request], device: torch.device) -> list[loading.Request]:
@@ -48,60 +42,66 @@ def _halved(requests: list[loading.Request], device: torch.device) -> list[loadi
     ]
 
 
-def _visit(
+def _own_share(requests: list[loading.Request], shared: bool) -> list[loading.Request]:
+    """This process's batches. Without `shared`, the first process has them all."""
+    parts = world_size() if shared else 1
+    start, stop = (-(-len(requests) * part // parts) for part in (rank(), rank() + 1))
+    return requests[start:stop]
+
+
+def run_batches(
     dataset: BatchSet,
-    requests: list[loading.Request],
-    visit: Callable[[Any], None],
+    function: Callable[[Any], T],
+    *,
     device: torch.device,
-    workers: int | None,
-) -> None:
+    batch_size: int,
+    workers: int | None = None,
+    together: bool = True,
+    shared: bool = True,
+) -> Iterator[T]:
+    """`function` of each of this process's batches.
+
+    Args:
+        together: All processes call this. Otherwise this one does everything on its own.
+        shared: They divide the batches. Otherwise they wait for the first.
+    """
+    requests = loading.in_order(len(dataset), batch_size)
+    requests = _own_share(requests, shared) if together else requests
     workers = default_workers(device.type) if workers is None else workers
-    loader = functools.partial(
-        loading.load, dataset, pin=device.type == "cuda", timeout=ranks.stall_timeout()
-    )
+    options: dict[str, Any] = {"pin": device.type == "cuda", "timeout": ranks.stall_timeout()}
+    watching = ranks.together(watch=True) if together else contextlib.nullcontext(lambda: None)
     skipped: list[tuple[str, str]] = []
-
-    def attempt(pending: list[loading.Request]) -> list[loading.Request]:
-        """Returns the requests from the first one that did not fit in memory."""
-        with contextlib.closing(loader(pending, min(workers, len(pending) - 1))) as batches:
-            for number, batch in enumerate(progress(batches, "forward pass", len(pending))):
-                if isinstance(batch, dict) and batch.get("skipped") is not None:
-                    skipped.extend(batch.pop("skipped"))
-                    if not len(batch["inputs"]):
-                        continue
-                try:
-                    batch = dataset.finish(to_device(batch, device))
-                    with forward_precision():
-                        visit(batch)
-                except RuntimeError as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    return pending[number:]
-                alive()
-        return []
-
-    with ranks.together(watch=True) as alive, reusing_memory(device):
-        while requests and (requests := attempt(requests)):
-            requests = _halved(requests, device)
-    for part in ranks.to_first(skipped) or []:
+    with watching as alive, reusing_memory(device):
+        while pending := requests:
+            requests = []
+            batches = loading.load(dataset, pending, min(workers, len(pending) - 1), **options)
+            with contextlib.closing(batches):
+                for number, batch in enumerate(progress(batches, "forward pass", len(pending))):
+                    if isinstance(batch, dict) and batch.get("skipped") is not None:
+                        skipped.extend(batch.pop("skipped"))
+                        if not len(batch["inputs"]):
+                            continue
+                    try:
+                        with forward_precision():
+                            output = function(batch)
+                    except RuntimeError as error:
+                        if not is_out_of_memory(error):
+                            raise
+                        requests = _halved(pending[number:], device)
+                        break
+                    yield output
+                    alive()
+    for part in (ranks.to_first(skipped) or []) if together else [skipped]:
         for path, reason in part:
             warn_once(f"Skipping unreadable image {path}: {reason}")
 
 
 def collect(
-    dataset: BatchSet,
-    function: Callable[[Any], list[Any]],
-    *,
-    device: torch.device,
-    batch_size: int,
-    workers: int | None = None,
+    dataset: BatchSet, function: Callable[[Any], list[Any]], **options: Any
 ) -> list[Any] | None:
     """`function`'s items for the whole set on the first process, and None on the others."""
-    items: list[Any] = []
-    requests = own_share(len(dataset), batch_size)
-    _visit(dataset, requests, lambda batch: items.extend(function(batch)), device, workers)
-    parts = ranks.to_first(items)
-    return None if parts is None else [item for part in parts for item in part]
+    parts = ranks.to_first(list(chain.from_iterable(run_batches(dataset, function, **options))))
+    return None if parts is None else list(chain.from_iterable(parts))
 
 
 def own_rows(
@@ -110,18 +110,19 @@ def own_rows(
     *,
     device: torch.device,
     batch_size: int,
-    workers: int | None = None,
     shared: bool = True,
+    together: bool = True,
+    workers: int | None = None,
 ) -> dict[str, Tensor]:
-    """`function`'s tensors for this process's share, on the CPU. Empty without a share."""
-    requests = own_share(len(dataset), batch_size, shared)
-    capacity = sum(len(indices) for indices, _ in requests)
+    """`function`'s tensors for this process's batches, which it gets on `device`. On the CPU."""
+    requests = loading.in_order(len(dataset), batch_size)
+    capacity = sum(len(own) for own, _ in (_own_share(requests, shared) if together else requests))
     rows: dict[str, Tensor] = {}
     filled: dict[str, int] = {}
 
     def store(batch: Any) -> None:
-        # Into place: joining the batches afterwards would need the memory twice.
-        for key, value in function(batch).items():
+        # Rows are written into place, since joining the batches would need the memory twice.
+        for key, value in function(dataset.finish(to_device(batch, device))).items():
             if key not in rows:
                 dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype  # for numpy
                 rows[key] = torch.empty((capacity, *value.shape[1:]), dtype=dtype)
@@ -129,7 +130,8 @@ def own_rows(
             filled[key] = start + len(value)
             rows[key][start : filled[key]] = value
 
-    _visit(dataset, requests, store, device, workers)
+    options: dict[str, Any] = {"shared": shared, "together": together, "workers": workers}
+    list(run_batches(dataset, store, device=device, batch_size=batch_size, **options))
     return {key: value[: filled[key]] for key, value in rows.items()}
 
 

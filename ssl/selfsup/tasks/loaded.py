@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,18 +15,12 @@ from selfsup.data.images import ImageSet
 from selfsup.data.opening import open_images
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.errors import SelfsupError
 from selfsup.ops.device import device_of
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.tasks.description import Description
-from selfsup.tasks.pipeline import Result
+from selfsup.tasks.graph import Graph
+from selfsup.tasks.pipeline import Pipeline, Result
 from selfsup.tasks.ports import INPUT, Port, Signature
-
-if TYPE_CHECKING:
-    from selfsup.tasks.base import Task
-
-T = TypeVar("T")
-_BATCH_PIXELS = 50_000_000  # large pictures go one at a time, whatever the batch size
 
 
 class LoadedModel:
@@ -42,20 +33,12 @@ class LoadedModel:
     """
 
     module: Any = None
+    device = torch.device("cpu")
 
-    def __init__(
-        self,
-        name: str,
-        task: Task,
-        signature: Signature,
-        description: Description,
-        image_size: int | None,
-    ) -> None:
-        self.name, self.task = name, task
-        self.pipeline = task.pipeline(description)(signature, description, image_size)
-        self.description = self.pipeline.description
-        self.preprocessing, self.classes = self.pipeline.preprocessing, description.classes
-        self._step = signature.batch_size or 32
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
+        self.name, self.pipeline, self.description = name, pipeline, pipeline.description
+        self.preprocessing, self.classes = pipeline.preprocessing, pipeline.description.classes
+        self._step = pipeline.signature.batch_size or 32
         self.data = DataSettings(pixels=self.preprocessing.pixels)
 
     def use(self, preprocessing: Preprocessing) -> None:
@@ -86,13 +69,9 @@ class LoadedModel:
                 parts.setdefault(name, []).append(np.asarray(rows[: len(chunk)]))
         return {name: torch.from_numpy(np.concatenate(rows)) for name, rows in parts.items()}
 
-    def __call__(self, images: Tensor) -> Tensor:
-        """Pooled features (N, D) of images as `outputs` takes them."""
-        return self.task.features(self, images)
-
     def open(self, images: Any) -> ImageSet:
         """Every image of a file, a folder, a list or any other source."""
-        return open_images(os.fspath(images) if isinstance(images, Path) else images, self.data)
+        return open_images(images, self.data)
 
     def read(
         self, images: ImageSet, skip_unreadable: bool = True
@@ -111,18 +90,15 @@ class LoadedModel:
 class TorchModel(LoadedModel):
     """A model in eval mode, on the device where it lies."""
 
-    def __init__(
-        self, task: Task, model: Any, image_size: int | None = None, name: str = "The model"
-    ) -> None:
-        self.module, self._graph = model, task.graph(model).eval()
-        description = task.describe(model)
-        super().__init__(name, task, free_signature(description), description, image_size)
+    def __init__(self, name: str, pipeline: Pipeline, graph: Graph) -> None:
+        super().__init__(name, pipeline)
+        self.module, self.device, self._graph = graph.model, device_of(graph.model), graph.eval()
 
     @torch.no_grad()
     def execute(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         images = torch.from_numpy(inputs[INPUT])
         arguments = self._graph.eager_arguments(images)
-        images = images.to(device_of(self.module), memory_format=torch.channels_last)
+        images = images.to(self.device, memory_format=torch.channels_last)
         return as_arrays(self._graph.eager(images, **arguments))
 
 
@@ -141,30 +117,3 @@ def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Any]:
         name: array(rows) if isinstance(rows, Tensor) else list(map(array, rows))
         for name, rows in outputs.items()
     }
-
-
-def in_batches(
-    function: Callable[[list[np.ndarray]], Sequence[T]],
-    pictures: Iterable[tuple[int, np.ndarray]],
-    batch_size: int,
-) -> Iterator[tuple[int, np.ndarray, T]]:
-    """Each (index, picture) with its result. The next batch is decoded during this one's pass."""
-    if batch_size < 1:
-        raise SelfsupError(f"The batch size must be positive, not {batch_size}.")
-    remaining = iter(pictures)
-
-    def take() -> list[tuple[int, np.ndarray]]:
-        batch, pixels = [], 0
-        for index, picture in remaining:
-            batch.append((index, picture))
-            pixels += picture.shape[0] * picture.shape[1]
-            if len(batch) == batch_size or pixels > _BATCH_PIXELS:
-                break
-        return batch
-
-    with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(take)
-        while batch := upcoming.result():
-            upcoming = reader.submit(take)
-            for (index, picture), result in zip(batch, function([p for _, p in batch])):
-                yield index, picture, result

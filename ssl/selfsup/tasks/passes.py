@@ -1,31 +1,26 @@
-"""A kind of forward pass, shared by the evaluators that name it."""
+"""A forward pass over held-out images, shared by the evaluators that need the same results."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from selfsup.data.images import ImageSet
+from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings
-from selfsup.errors import SelfsupError, suggest
+from selfsup.data.splits import choose_splits
+from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
-
-_BUILT_IN = {
-    "features": "features.validation",
-    "detections": "detection.validation",
-    "boxes": "detection.box_features",
-}
 
 
 class Pass:
-    """Opens its data once and scores a model on it again and again."""
+    """Chooses its images once, and scores a model on them again and again.
 
-    name: str
-    _kinds: dict[str, type[Pass]] = {}
+    Attributes:
+        evaluator: The usual evaluator that it feeds, for messages.
+    """
 
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            Pass._kinds[cls.name] = cls
+    evaluator = ""
 
     def __init__(
         self,
@@ -35,10 +30,16 @@ class Pass:
         batch_size: int | None = None,
         workers: int | None = None,
     ) -> None:
-        self.evaluators = list(evaluators)
-        self.data = data
-        self.batch_size = batch_size
-        self.workers = workers
+        self.evaluators, self.data = list(evaluators), data
+        self.batch_size, self.workers = batch_size, workers
+
+    def bank_and_queries(self, targets: str) -> tuple[ImageSet, ImageSet]:
+        """The training and the held-out images of `--val-data`, or else of `--data`."""
+        dataset = open_dataset(self.data.val_source or self.data.source, self.data, targets)
+        splits = choose_splits(dataset, None, self.data)
+        if not splits.bank or not splits.queries:
+            raise SelfsupError(f"{self.evaluator} needs two images with {targets} in {dataset}.")
+        return splits.bank, splits.queries
 
     def check(self, model: Any) -> None:
         """Refuse a model that cannot be scored, before it is trained."""
@@ -46,16 +47,3 @@ class Pass:
     def run(self, model: Any) -> dict[str, float]:
         """Called on all processes, in eval mode and without gradients. Rank 0's result counts."""
         raise NotImplementedError
-
-
-def build_passes(evaluators: Sequence[Evaluator], data: DataSettings, **options: Any) -> list[Pass]:
-    """One pass for each kind that `evaluators` name."""
-    passes = []
-    for name in dict.fromkeys(evaluator.task for evaluator in evaluators):
-        if name in _BUILT_IN:
-            importlib.import_module(f"selfsup.tasks.{_BUILT_IN[name]}")
-        if name not in Pass._kinds:
-            raise SelfsupError(f"Unknown evaluator task '{name}'. {suggest(name, _BUILT_IN)}")
-        own = [evaluator for evaluator in evaluators if evaluator.task == name]
-        passes.append(Pass._kinds[name](own, data, **options))
-    return passes

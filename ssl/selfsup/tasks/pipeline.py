@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection import geometry
+from selfsup.data import geometry
+from selfsup.data.geometry import Size
 from selfsup.data.pixels.resize import center_view, stretch
 from selfsup.errors import SelfsupError
 from selfsup.tasks.description import Description
 from selfsup.tasks.ports import Port, Shape, Signature
 
-Size = tuple[int, int]  # height, width
 Frame = tuple[Size, Size]  # a picture's size before and after resizing
 Result = dict[str, Any]
 

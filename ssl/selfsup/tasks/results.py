@@ -24,9 +24,11 @@ class Scores(Measured):
 
     Attributes:
         about: What was scored, in words.
+        class_scores: One score for each class, which a report charts. `class_metric` names it.
     """
 
-    about = ""
+    about = class_metric = ""
+    class_scores: Mapping[str, float] = {}
 
     def tables(self) -> list[Table]:
         """What the command prints."""
@@ -63,9 +65,9 @@ class Predictions:
     """
 
     path: Path
-    images: int
-    skipped: int
-    summary: str
+    images: int = 0
+    skipped: int = 0
+    summary: str = ""
     objects: int | None = None
 
 
@@ -110,20 +112,25 @@ class TransferData:
     training_digest: str
 
 
+@dataclass
 class Workload:
-    """Pictures that `bench` only times. Subclasses score the results too."""
+    """The pictures that `bench` times.
 
-    is_scored = False
+    Attributes:
+        score: Gives flat scores from the pipeline's result for each picture. It is also handed a
+            function that runs further pictures, and their batch size. None: they are only timed.
+        sizes: Each picture's (height, width), where that decides which may share a batch.
+    """
 
-    def __init__(self, images: ImageSet) -> None:
-        self.images = images
-        if not len(images):
+    images: ImageSet
+    score: Callable[[list[Result], RunPictures, int], Mapping[str, Any]] | None = None
+    sizes: Sequence[tuple[int, int]] = ()
+
+    def __post_init__(self) -> None:
+        if not len(self.images):
             raise SelfsupError("--data has no images to measure on.")
+        self.sizes = self.sizes or [(1, 1)] * len(self.images)
 
-    def sizes(self) -> list[tuple[int, int]]:
-        """Each picture's (height, width), where that decides which may share a batch."""
-        return [(1, 1)] * len(self.images)
-
-    def score(self, results: list[Result], run: RunPictures, batch_size: int) -> dict[str, Any]:
-        """Flat scores from the pipeline's result for each picture. `run` serves further ones."""
-        raise NotImplementedError
+    @property
+    def is_scored(self) -> bool:
+        return self.score is not None

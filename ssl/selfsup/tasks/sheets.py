@@ -17,3 +17,10 @@ def contact_sheet(rows: Sequence[Sequence[np.ndarray]], side: int) -> np.ndarray
             tile = ImageOps.pad(Image.fromarray(image), (side, side), color="white")
             sheet.paste(tile, (x * step, y * step))
     return np.array(sheet)
+
+
+def thumbnail(picture: np.ndarray, side: int) -> np.ndarray:
+    """An RGB picture, shrunk if it is longer than `side`."""
+    small = Image.fromarray(picture)
+    small.thumbnail((side, side))
+    return np.asarray(small)

@@ -8,7 +8,6 @@ from pycocotools import mask as reference
 
 from selfsup.data.batches.base import Moment
 from selfsup.data.batches.boxes import DetectionDataset
-from selfsup.data.detection import letterbox
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
@@ -65,17 +64,8 @@ def test_only_crowd_boxes_is_an_error_with_the_counts(tmp_path):
 
 def test_masks_are_required_for_mask_training(tmp_path):
     write_voc(tmp_path, tmp_path, scenes(3))
-    with pytest.raises(SelfsupError, match="no masks"):
+    with pytest.raises(SelfsupError, match="no polygons"):
         dataset(tmp_path, masks=True)
-
-
-def test_letterbox():
-    picture = np.full((30, 100, 3), (255, 0, 0), np.uint8)
-    padded, scale = letterbox(picture, 50, 32, (1, 2, 3))
-    assert padded.shape == (32, 64, 3) and scale == (0.5, 0.5)
-    assert (padded[:15, :50] == (255, 0, 0)).all()
-    assert (padded[15:] == (1, 2, 3)).all() and (padded[:, 50:] == (1, 2, 3)).all()
-    assert letterbox(picture, 50, 32, (0, 0, 0), square=True)[0].shape == (64, 64, 3)
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2)), st.tuples(*[st.integers(0, 2)] * 4))

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from selfsup.data.detection import describe, is_detection_set, open_detection, pixels, split_names
-from selfsup.data.detection.splits import label_subset
+from selfsup.api.check import check as describe
+from selfsup.data.batches.pictures import verify
+from selfsup.data.holdout import label_subset
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from tests.detection_sets import (
@@ -24,6 +25,7 @@ from tests.detection_sets import (
     write_voc,
     write_yolo,
 )
+from tests.opened_sets import box_images, is_detection_set, open_detection, split_names
 
 TRAIN, VAL = scenes(3), scenes(2, seed=1)
 BOTH = (("train", TRAIN), ("val", VAL))
@@ -342,11 +344,15 @@ def test_voc_07_and_12_train_together_and_test_on_07(tmp_path):
 def test_hold_out_is_seeded_and_never_trained_on(tmp_path):
     write_voc(tmp_path, tmp_path, scenes(20))
     train, held = open_detection(tmp_path, "train"), open_detection(tmp_path)
-    assert (len(train), len(held), held.split) == (18, 2, "holdout")
+    assert (len(train), len(held)) == (18, 2)
     assert not set(train.paths) & set(held.paths)
     assert open_detection(tmp_path, None, DataSettings()).paths == held.paths
     assert open_detection(tmp_path, None, DataSettings(split_seed=1)).paths != held.paths
-    half, quarter = (set(label_subset(train, share, 0).paths) for share in (0.5, 0.25))
+    images = box_images(tmp_path, "train")[0]
+    half, quarter = (
+        set(label_subset(images, DataSettings(label_fraction=share)).paths())
+        for share in (0.5, 0.25)
+    )
     assert (len(half), len(quarter)) == (9, 4) and quarter < half
 
 
@@ -355,7 +361,7 @@ def test_a_val_split_that_repeats_train_gives_way_to_a_hold_out(tmp_path):
     write(tmp_path / "data.yaml", "train: images\nval: images\nnames: [no, 007]\n")
     train, held = open_detection(tmp_path, "train"), open_detection(tmp_path)
     assert (len(train), len(held)) == (9, 1) and not set(train.paths) & set(held.paths)
-    assert train.classes == ("no", "007") and "1 of 10 images are held out" in train.notes[-1]
+    assert train.classes == ("no", "007") and "Held out 1 of 10" in train.notes[-1]
 
 
 def test_val_source_replaces_the_hold_out(tmp_path):
@@ -516,18 +522,20 @@ def test_boxes_refer_to_the_picture_as_shown(tmp_path):
     exif[0x0112] = 6  # stored on its side
     Image.new("RGB", (64, 48)).save(tmp_path / "turned.jpg", exif=exif)
     write(tmp_path / "turned.xml", voc_xml([(0, (1, 1, 9, 9))], size=(48, 64)))
-    found = open_detection(tmp_path, "all")
-    pixels.verify(found)
-    assert pixels.load(found.images[0], None, 10**6).shape == (64, 48, 3)
+    verify(images := box_images(tmp_path, "all")[0])
+    assert images.load(0).shape == (64, 48, 3)
 
     write(tmp_path / "turned.xml", voc_xml([(0, (1, 1, 9, 9))], size=(64, 48)))
     with pytest.raises(SelfsupError, match=r"turned\.jpg is annotated as 64x48 .* EXIF"):
-        pixels.verify(open_detection(tmp_path, "all"))
+        verify(box_images(tmp_path, "all")[0])
     assert "turned.jpg" in describe(tmp_path)["problems"][0]
 
 
 def test_reading_does_not_import_torch(tmp_path):
-    code = "import sys, selfsup.data.detection as d; d.describe(sys.argv[1]); print(*sys.modules)"
+    code = (
+        "import sys, selfsup.data.readers.boxes.read as r\n"
+        "print(dict(r.read_boxes(sys.argv[1], r.DataSettings()).splits), *sys.modules)"
+    )
     command = [sys.executable, "-c", code, str(coco_set(tmp_path))]
     assert "torch" not in subprocess.check_output(command, text=True).split()
 

@@ -7,13 +7,13 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from selfsup.api.check import check
-from selfsup.data.detection import is_detection_set, open_detection
 from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
 from tests.data.detection.test_readers import ROBOFLOW, TRAIN, VAL, assert_holds
 from tests.detection_sets import CLASSES, scenes, write, write_picture
+from tests.opened_sets import is_detection_set, open_detection
 
 
 def pictures(folder, found, stem="img"):

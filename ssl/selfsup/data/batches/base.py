@@ -20,9 +20,15 @@ class Moment:
 
 
 class BatchSet:
-    """A data set that makes whole batches. It runs in loader workers and keeps no state."""
+    """A data set that makes whole batches. It runs in loader workers and keeps no state.
 
-    unit = "images"  # what `len` counts, for the log
+    Attributes:
+        unit: What `len` counts, for the log.
+        held_out: The labelled files that were drawn for validation, if the set has no val split.
+    """
+
+    unit = "images"
+    held_out: Sequence[str] | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -46,7 +52,3 @@ class BatchSet:
     def model_arguments(self) -> dict[str, Any]:
         """Plain values that the model takes from the data, such as `classes`."""
         return {}
-
-    def held_out(self) -> Sequence[str] | None:
-        """The labelled files that were drawn for validation, if the set has no split for that."""
-        return None

@@ -1,26 +1,27 @@
-"""Batches of detection images, for training and for validation."""
+"""Training batches of images with their boxes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from selfsup.console import logger, warn_once
+from selfsup.console import logger
+from selfsup.data import geometry
 from selfsup.data.batches.base import BatchSet, Moment
-from selfsup.data.detection import geometry, pixels
-from selfsup.data.detection.splits import DetectionSplits, label_subset
+from selfsup.data.batches.pictures import verify
+from selfsup.data.dataset import BOXES
 from selfsup.data.formats import with_format
-from selfsup.data.images import FileSet
+from selfsup.data.opening import images_to_learn
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
-from selfsup.data.targets import shapes as masks
-from selfsup.data.targets.boxes import Boxes, LabelledImage
+from selfsup.data.targets import shapes
+from selfsup.data.targets.boxes import LabelledImage, require_polygons
 from selfsup.errors import SelfsupError
 from selfsup.registry import DATASETS
-from selfsup.storage.pixel_format import RGB
 from selfsup.storage.preprocessing import Preprocessing
 
 _RUN = 64  # images of one orientation in a row; a multiple of the usual total batch sizes
@@ -53,51 +54,34 @@ class DetectionDataset(BatchSet):
             raise SelfsupError("flip and vertical_flip are probabilities, from 0 to 1.")
         if data.image_size is None:
             raise SelfsupError("A detector needs --image-size, the longer side of its input.")
-        self.image_size, self.max_pixels = data.image_size, data.max_pixels
+        self.image_size = data.image_size
         self.scales, self.flips = (scales[0], scales[1]), (flip, vertical_flip)
         self.masks, self.difficult = masks, difficult
-        splits = DetectionSplits(data.source, data)
-        found, validation = splits.training(), None if data.val_source else splits.validation()
-        self._held_out = validation.paths if validation and validation.split == "holdout" else None
-        self.images = found = label_subset(found, data.label_fraction, data.split_seed)
-        found.require_boxes("train on")
+        images, self.held_out = images_to_learn(data, BOXES)
+        self.boxes = boxes = images.boxes
+        boxes.require_boxes("train on")
         if masks:
-            self._require_masks()
-        pixels.verify(found)
-        self.pixels = (
-            with_format(data, FileSet(found.paths, max_pixels=data.max_pixels)).pixels or RGB
-        )
-        self._padding = [self.pixels.top * x for x in Preprocessing().with_pixels(self.pixels).mean]
-        for note in found.notes:
-            logger.info(note)
-        dropped = f"; {found.dropped} degenerate boxes dropped" if found.dropped else ""
+            require_polygons(boxes.images, boxes.name)
+        verify(images)
+        self.images = images.in_format(with_format(data, images).pixels)
+        pixels = self.images.pixels
+        self._padding = [pixels.top * x for x in Preprocessing().with_pixels(pixels).mean]
+        dropped = f"; {boxes.dropped} degenerate boxes dropped" if boxes.dropped else ""
         logger.info(
-            f"Training on {len(found):,} {found.format.upper()} images with "
-            f"{found.class_counts().sum():,} boxes of {len(found.classes)} classes{dropped}."
+            f"Training on {len(boxes):,} {boxes.format.upper()} images with "
+            f"{boxes.class_counts().sum():,} boxes of {len(boxes.classes)} classes{dropped}."
         )
-
-    def _require_masks(self) -> None:
-        if not self.images.has_masks:
-            raise SelfsupError(
-                f"{self.images.name} has boxes but no masks. Label polygons, or train faster_rcnn."
-            )
-        if bare := sum(mask is None for image in self.images.images for mask in image.masks):
-            warn_once(f"{bare} objects have no mask, so their whole box is taken as one.")
 
     def __len__(self) -> int:
         return len(self.images)
 
     def model_arguments(self) -> dict[str, Any]:
-        found = self.images
-        return {"classes": list(found.classes), "category_ids": list(found.category_ids)}
-
-    def held_out(self) -> Sequence[str] | None:
-        return self._held_out
+        return {"classes": list(self.boxes.classes), "category_ids": list(self.boxes.category_ids)}
 
     def order(self, seed: int, epoch: int) -> np.ndarray:
         """Shuffled, in runs of one orientation: a mixed batch is padded to a square."""
         order = super().order(seed, epoch)
-        upright = np.array([image.size[0] < image.size[1] for image in self.images.images])[order]
+        upright = np.array([image.size[0] < image.size[1] for image in self.boxes.images])[order]
         groups = [order[upright], order[~upright]]
         runs = [g[start : start + _RUN] for g in groups for start in range(0, len(g), _RUN)]
         shuffled = np.random.default_rng([seed, epoch, 1]).permutation(len(runs))
@@ -109,7 +93,7 @@ class DetectionDataset(BatchSet):
         sizes = [picture.shape[:2] for picture, _ in samples]
         height, width = np.max(sizes, axis=0).tolist()
         # The detector pads on to its own divisor, and refills the padding with its own mean.
-        stacked = np.stack([geometry.pad(p, height, width, self._padding) for p, _ in samples])
+        stacked = np.stack([geometry.pad(p, (height, width), self._padding) for p, _ in samples])
         batch = {
             "inputs": torch.from_numpy(stacked).permute(0, 3, 1, 2),
             "labels": [target for _, target in samples],
@@ -124,9 +108,11 @@ class DetectionDataset(BatchSet):
         side = max(1, round(self.image_size * generator.uniform(*self.scales)))
         mirrored, upended = generator.random(2) < self.flips
         for step in range(len(self)):
-            image = self.images.images[(index + step) % len(self)]
+            place = (index + step) % len(self)
+            image = self.boxes.images[place]
+            shorter = math.ceil(side * min(image.size) / max(*image.size, 1))
             try:
-                picture = pixels.load(image, side, self.max_pixels, self.pixels)
+                picture = self.images.load(place, shorter or None)
                 break
             except UnreadableImage as error:
                 if step == len(self) - 1:
@@ -134,7 +120,7 @@ class DetectionDataset(BatchSet):
                 skipped.append((str(error.path), error.reason))
         width, height = geometry.fitted_size(image.size, side)
         steps = np.s_[:: -1 if upended else 1, :: -1 if mirrored else 1]
-        picture = geometry.resize(picture, (width, height))[steps]
+        picture = geometry.resize(picture, (height, width))[steps]
 
         limits = np.array([width, height] * 2)
         boxes = (image.boxes * limits / (image.size * 2)).clip(0, limits).astype(np.float32)
@@ -155,31 +141,7 @@ class DetectionDataset(BatchSet):
 def _mask(image: LabelledImage, row: int, size: tuple[int, int]) -> np.ndarray:
     shape, scale = image.masks[row], np.divide(size, image.size)
     if isinstance(shape, dict):
-        return geometry.resize(np.ascontiguousarray(masks.decode(shape)) * 255, size) > 127
+        plane = np.ascontiguousarray(shapes.decode(shape))[..., None] * 255
+        return geometry.resize(plane, size[::-1])[..., 0] > 127
     rings = shape and [(ring.reshape(-1, 2) * scale).ravel() for ring in shape]
-    return masks.decode(masks.to_rle(rings, image.boxes[row] * np.tile(scale, 2), size))
-
-
-class DetectionPictures(BatchSet):
-    """A split's pictures as a detector sees them at test time. Sizes differ, so it gives a list.
-
-    `skipped` images are left out only if the settings allow it; `index` names those that remain.
-    """
-
-    def __init__(self, images: Boxes, image_size: int, settings: DataSettings) -> None:
-        self.images, self.image_size, self.settings = images, image_size, settings
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def batch(self, indices: Sequence[int], moment: Moment) -> dict[str, Any]:
-        batch: dict[str, Any] = {"inputs": [], "index": [], "skipped": []}
-        for index in map(int, indices):
-            image = self.images.images[index]
-            picture = pixels.load_to_score(image, self.settings, batch["skipped"])
-            if picture is not None:
-                size = geometry.fitted_size(image.size, self.image_size)
-                picture = np.array(geometry.resize(picture, size))
-                batch["inputs"].append(torch.from_numpy(picture).permute(2, 0, 1))
-                batch["index"].append(index)
-        return batch
+    return shapes.decode(shapes.to_rle(rings, image.boxes[row] * np.tile(scale, 2), size))

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from selfsup.data.batches.base import BatchSet, Moment
+from selfsup.data.batches.pictures import cannot_skip
 from selfsup.data.images import ImageSet
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.resize import center_view, center_views, resize_side
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import cached
-from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 
 
@@ -73,9 +73,6 @@ class EvaluationSet(BatchSet):
                 kept.append(index)
             except UnreadableImage as error:
                 if not self.settings.skip_unreadable_val:
-                    raise SelfsupError(
-                        f"{error} Leaving it out would change the result. Repair or remove the "
-                        "file, or set data.skip_unreadable_val=True."
-                    ) from None
+                    raise cannot_skip(error) from None
                 skipped.append((self.images.path(index), error.reason))
         return pixels[: len(kept)], np.array(kept, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Batches of images with their masks: random crops for training, whole ones for scoring."""
+"""Training batches of random crops of images and their masks."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from selfsup.console import logger
+from selfsup.data import geometry
 from selfsup.data.batches.base import BatchSet, Moment
+from selfsup.data.dataset import MASKS
+from selfsup.data.opening import images_to_learn
 from selfsup.data.pixels.decode import UnreadableImage
-from selfsup.data.segmentation import geometry
-from selfsup.data.segmentation.splits import SegmentationSplits, label_subset
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets.legend import IGNORED
-from selfsup.data.targets.masks import SegmentationSet
 from selfsup.errors import SelfsupError
 from selfsup.registry import DATASETS
 
@@ -60,17 +60,15 @@ class SegmentationDataset(BatchSet):
             raise SelfsupError("A segmenter needs --image-size, the side of its window.")
         self.image_size, self.small_crops = data.image_size, small_crops
         self.zoom, self.flip, self.turns, self.jitter = np.log(zoom), flip, turns, jitter
-        splits = SegmentationSplits(data.source, data)
-        validation = splits.validation()
-        drawn = validation.split == "holdout" and validation.source == str(data.source)
-        self._held_out = validation.paths if drawn else None
-        self.images = found = label_subset(splits.training(), data.label_fraction, data.split_seed)
-        if len(found.classes) < 2:
+        images, self.held_out = images_to_learn(data, MASKS)
+        self.images, self.masks = images.in_format(data.pixels), images.masks
+        self.masks.require_polygons()
+        if len(images.classes) < 2:
             raise SelfsupError(
-                f"The masks of {found.name} have only one class, so there is nothing to learn. "
-                "If data.ignore_index hides another, set it to None."
+                f"The masks of {self.masks.name} have only one class, so there is nothing to "
+                "learn. If data.ignore_index hides another, set it to None."
             )
-        sizes = found.sizes()
+        sizes = self.masks.sizes()
         if scale is None:
             scale = 1.0 if data.tile or not self._gains_by_fitting(sizes) else geometry.FIT
         self.scale = geometry.checked_scale(scale)
@@ -78,15 +76,13 @@ class SegmentationDataset(BatchSet):
         self.side = min(self.image_size, -(-int(np.median(seen.min(1))) // 32) * 32)
         crops = np.maximum(1, np.rint(seen.prod(1) / self.side**2)).astype(int)
         crops *= -(-_SHORTEST_EPOCH // crops.sum())
-        self._owners = np.repeat(np.arange(len(found)), crops)
+        self._owners = np.repeat(np.arange(len(images)), crops)
         self._kept: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._room = 2**20 * min(_KEPT_MB, _KEPT_MB if data.cache_mb is None else data.cache_mb)
-        for note in found.notes:
-            logger.info(note)
         how = f"shrunk to {self.image_size} px" if self.scale == geometry.FIT else f"at {scale:g}x"
         logger.info(
-            f"Training on {len(found):,} images with masks of {len(found.classes)} classes, {how} "
-            f"(train_dataloader.dataset.scale), in crops of up to {self.side} px."
+            f"Training on {len(images):,} images with masks of {len(images.classes)} classes, "
+            f"{how} (train_dataloader.dataset.scale), in crops of up to {self.side} px."
         )
 
     def _factor(self, size: geometry.Size) -> float:
@@ -97,7 +93,7 @@ class SegmentationDataset(BatchSet):
         if np.median(np.max(sizes, 1)) <= self.image_size:
             return False
         shared, either = np.zeros((2, len(self.images.classes)))
-        for mask in self.images.sample_masks(16):
+        for mask in self.masks.sample(16):
             small = geometry.scaled(mask.shape, self.image_size / max(mask.shape))
             again = geometry.resize_mask(geometry.resize_mask(mask, small), mask.shape)
             counted = (mask != IGNORED) & (again != IGNORED)
@@ -110,17 +106,14 @@ class SegmentationDataset(BatchSet):
 
     def model_arguments(self) -> dict[str, Any]:
         pixels = np.zeros(len(self.images.classes))
-        for mask in self.images.sample_masks(64):
+        for mask in self.masks.sample(64):
             pixels += np.bincount(mask[mask != IGNORED], minlength=len(pixels))
         return {
             "classes": list(self.images.classes),
             "shares": (pixels / max(pixels.sum(), 1)).round(4).tolist(),
             "scale": self.scale,
-            "ignore_index": self.images.settings.ignore_index,
+            "ignore_index": self.masks.settings.ignore_index,
         }
-
-    def held_out(self) -> Sequence[str] | None:
-        return self._held_out
 
     def batch(self, indices: Sequence[int], moment: Moment) -> dict[str, Any]:
         side = self.side
@@ -142,14 +135,14 @@ class SegmentationDataset(BatchSet):
             if row in self._kept:
                 return self._kept[row]
             try:
-                picture, mask = self.images.images.load(row), self.images.mask(row)
+                picture, mask = self.images.load(row), self.masks.mask(row)
                 break
             except UnreadableImage as error:
                 if step == len(self.images) - 1:
                     raise
                 skipped.append((str(error.path), error.reason))
         size = geometry.scaled(mask.shape, self._factor(mask.shape))
-        pair = geometry.resize_picture(picture, size), geometry.resize_mask(mask, size)
+        pair = geometry.resize_sharply(picture, size), geometry.resize_mask(mask, size)
         if (needed := pair[0].nbytes + pair[1].nbytes) <= self._room:
             self._kept[row], self._room = pair, self._room - needed
         return pair
@@ -163,8 +156,8 @@ class SegmentationDataset(BatchSet):
         top, left = (_start(*pair, generator) for pair in zip(mask.shape, (height, width)))
         region = np.s_[top : top + height, left : left + width]
         rows, columns = (min(side, length) for length in geometry.scaled((height, width), zoom))
-        picture = geometry.resize_picture(picture[region], (rows, columns))
-        picture = geometry.mirrored_out(self._jittered(picture, generator), (side, side))
+        picture = geometry.resize_sharply(picture[region], (rows, columns))
+        picture = geometry.pad_by_mirroring(self._jittered(picture, generator), (side, side))
         whole = np.full((side, side), IGNORED, np.int16)
         whole[:rows, :columns] = geometry.resize_mask(mask[region], (rows, columns))
         step = -1 if generator.random() < self.flip else 1
@@ -185,30 +178,3 @@ def _start(length: int, part: int, generator: np.random.Generator) -> int:
     """Drawn past both ends and moved back inside, or the rim would hardly ever be seen."""
     drawn = generator.integers(-(part // 4), length - part + part // 4 + 1)
     return int(np.clip(drawn, 0, length - part))
-
-
-class MaskedPictures(BatchSet):
-    """A split's whole pictures and masks as lists of arrays. `index` names those that were read."""
-
-    def __init__(self, images: SegmentationSet, skip_unreadable: bool) -> None:
-        self.images, self.skip_unreadable = images, skip_unreadable
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def batch(self, indices: Sequence[int], moment: Moment) -> dict[str, Any]:
-        batch: dict[str, Any] = {"inputs": [], "labels": [], "index": [], "skipped": []}
-        for index in map(int, indices):
-            try:
-                found = self.images.images.load(index), self.images.mask(index), index
-            except UnreadableImage as error:
-                if not self.skip_unreadable:
-                    raise SelfsupError(
-                        f"{error} Repair or remove it, or leave it out of the score with "
-                        "data.skip_unreadable_val=True (in evaluate, --skip-unreadable)."
-                    ) from None
-                batch["skipped"].append((str(error.path), error.reason))
-            else:
-                for key, value in zip(("inputs", "labels", "index"), found):
-                    batch[key].append(value)
-        return batch

@@ -76,7 +76,6 @@ class _Scan:
         self.skipped: dict[str, set[str]] = defaultdict(set)  # files, by what they are
 
     def _images(self, folder: str, listed: list[str]) -> list[str]:
-        self.found.watched.append(folder)
         chosen = []
         for name in names.preferred(listed):
             suffix = name[name.rfind(".") :].lower()
@@ -119,7 +118,6 @@ class _Scan:
 
     def splits(self, root: str) -> dict[str, _Tree]:
         listed, folders = files.list_folder(root)
-        self.found.watched.append(root)
         loose = sum(map(names.is_image_name, listed))
         named = _split_folders(root, folders)
         trees = {s: self.tree(_unwrapped(os.path.join(root, f))) for s, f in named.items()}
@@ -151,7 +149,6 @@ class _Scan:
         trees: dict[str, _Tree] = {}
         for folder, own in inner.items() if sum(map(bool, inner.values())) > 1 else ():
             home = os.path.join(root, folder)
-            self.found.watched.append(home)
             others = [name for name in files.look_into(home).folders if name not in own.values()]
             self._leave(home, others, "in no split")
             for split, name in own.items():

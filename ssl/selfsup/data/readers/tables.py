@@ -260,7 +260,6 @@ def _add_fault(dataset: Dataset, text: str) -> None:
 
 
 def _note_unused(root: str, dataset: Dataset, tables: list[_TableFile]) -> None:
-    dataset.watched += [p for path in find_tables(root) for p in (path, os.path.dirname(path))]
     for table in (table for table in tables if table.path not in dataset.used):
         may_label = not dataset.classes and (table.says_labels or not table.path.endswith(".txt"))
         may_split = table.has_title("split") and UNSPLIT in dataset.splits

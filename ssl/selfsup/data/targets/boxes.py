@@ -1,4 +1,4 @@
-"""Labelled images, the same whichever format they came from."""
+"""The objects in each image, the same whichever format they came from."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from selfsup.errors import SelfsupError
+from selfsup.console import warn_once
+from selfsup.errors import NoTargets, SelfsupError
 
 
 class Box(NamedTuple):
@@ -81,20 +82,37 @@ class LabelledImage:
         """Which boxes a detector has to find."""
         return ~(self.crowd | self.difficult)
 
+    def size_problem(self, shown: tuple[int, int]) -> str | None:
+        """Boxes refer to the picture as a viewer shows it. At another size they land elsewhere."""
+        if shown == self.size or min(*shown, *self.size) == 0:
+            return None
+        remedy = "Correct the annotation, or restore the image that was labelled."
+        if shown == self.size[::-1]:
+            remedy = (
+                "Boxes must refer to the picture with its EXIF rotation applied: label it that "
+                "way, or remove the orientation tag."
+            )
+        return (
+            f"{self.path} is annotated as {self.size[0]}x{self.size[1]} but shows as "
+            f"{shown[0]}x{shown[1]}. {remedy}"
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
-    """One split of a detection set. `category_ids` are the file's own ids of `classes`.
+    """The objects of some images.
 
-    `unlabelled` are the paths of images that lie among the set's but have no annotation yet.
+    Attributes:
+        category_ids: The file's own ids of `classes`.
+        name: The set and its split, for messages.
+        unlabelled: The paths of images that lie among these but have no annotation yet.
     """
 
     images: Sequence[LabelledImage]
     classes: tuple[str, ...]
     category_ids: tuple[int, ...]
     format: str = "coco"
-    source: str = ""
-    split: str = "all"
+    name: str = ""
     notes: tuple[str, ...] = ()
     unlabelled: tuple[str, ...] = ()
 
@@ -110,10 +128,6 @@ class Boxes:
         return [image.image_id for image in self.images]
 
     @property
-    def name(self) -> str:
-        return self.source if self.split == "all" else f"{self.source} ({self.split})"
-
-    @property
     def dropped(self) -> int:
         return sum(image.dropped for image in self.images)
 
@@ -121,8 +135,12 @@ class Boxes:
     def has_masks(self) -> bool:
         return any(mask is not None for image in self.images for mask in image.masks)
 
-    def subset(self, indices: Iterable[int], **changes: Any) -> Boxes:
-        return replace(self, images=[self.images[i] for i in indices], **changes)
+    def subset(self, indices: Iterable[int]) -> Boxes:
+        return replace(self, images=[self.images[i] for i in indices])
+
+    def has_objects(self) -> np.ndarray:
+        """Which images have a box that a detector has to find."""
+        return np.array([image.counted.any() for image in self.images], bool)
 
     def class_counts(self) -> np.ndarray:
         """Boxes of each class that a detector has to find."""
@@ -147,6 +165,17 @@ class Boxes:
                 f"{crowd} crowd, {difficult} difficult and {self.dropped} degenerate. "
                 "Label some objects, or check the iscrowd and difficult flags."
             )
+
+
+def require_polygons(images: Sequence[LabelledImage], name: str) -> None:
+    """Refuse a set in which no object has a polygon, and warn if only some have none."""
+    bare = [mask is None for image in images for mask in image.masks]
+    if bare and all(bare):
+        raise NoTargets(
+            f"{name} has boxes but no polygons. Label polygons, or train a detector such as fcos."
+        )
+    if any(bare):
+        warn_once(f"{sum(bare):,} objects have no polygon, so their whole box is taken as one.")
 
 
 def class_name(written: str) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import logger, warn_once
-from selfsup.data.detection.geometry import to_xywh
+from selfsup.data.geometry import to_xywh
 from selfsup.data.readers.boxes import coco
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets import shapes as masks

@@ -13,11 +13,12 @@ _MOST_FLAGS = 2**24
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The class labels of some images.
+    """The labels of some images.
 
     Attributes:
         values: (N,) int64 indices into `classes`; or (N, C) int8 for several labels an image,
-            with 1 present, 0 absent and -1 ignored.
+            with 1 present, 0 absent and -1 ignored. Without `classes` they are plain numbers,
+            for a task that predicts those.
     """
 
     values: np.ndarray

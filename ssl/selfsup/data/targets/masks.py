@@ -1,4 +1,4 @@
-"""Images with a class for each pixel, the same whether files or polygons gave them."""
+"""A class for each pixel of each image, from mask files or from polygons."""
 
 from __future__ import annotations
 
@@ -6,120 +6,103 @@ import contextlib
 import itertools
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from selfsup.data.fingerprints import digest
-from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.geometry import Size
 from selfsup.data.pixels.decode import UnreadableImage, image_size
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets import shapes
-from selfsup.data.targets.boxes import Boxes, LabelledImage
+from selfsup.data.targets.boxes import Boxes, LabelledImage, require_polygons
 from selfsup.data.targets.legend import IGNORED, Legend
 from selfsup.errors import SelfsupError
-from selfsup.storage.pixel_format import PixelFormat
 
-_BATCH_PIXELS = 2**24
 _VERIFIED = 100
 
 
 @dataclass(frozen=True, eq=False)
-class SegmentationSet:
-    """One split of a segmentation set.
+class Masks:
+    """The masks of the images at `paths`.
 
     Attributes:
-        targets: For each image its mask file, or the objects that are drawn as its mask.
-        unlabelled: The images that lie among these and have no mask.
+        sources: For each image its mask file, the objects that are drawn as its mask, or None.
+        name: The set and its split, for messages.
     """
 
     paths: Sequence[str]
-    targets: Sequence[str | LabelledImage]
-    legend: Legend
-    settings: DataSettings
-    source: str = ""
-    split: str = "all"
-    notes: tuple[str, ...] = ()
-    unlabelled: tuple[str, ...] = ()
+    sources: Sequence[str | LabelledImage | None]
+    name: str = ""
+    legend: Legend = field(default_factory=lambda: Legend((), {}))
+    settings: DataSettings = field(default_factory=DataSettings)
 
     @classmethod
-    def of_objects(cls, found: Boxes, settings: DataSettings) -> SegmentationSet:
+    def of_objects(cls, boxes: Boxes, settings: DataSettings) -> Masks:
         """Polygons, or boxes where there are none, on a background that is class 0."""
-        classes = tuple(dict.fromkeys(("background", *found.classes)))
-        codes = {0: 0} | {n + 1: classes.index(name) for n, name in enumerate(found.classes)}
-        legend = Legend(classes, codes, origin=found.source)
-        rest = found.source, found.split, found.notes, found.unlabelled
-        return cls(found.paths, found.images, legend, settings, *rest)
-
-    def __len__(self) -> int:
-        return len(self.paths)
+        classes = tuple(dict.fromkeys(("background", *boxes.classes)))
+        codes = {0: 0} | {n + 1: classes.index(name) for n, name in enumerate(boxes.classes)}
+        legend = Legend(classes, codes, origin=boxes.name)
+        return cls(boxes.paths, boxes.images, boxes.name, legend, settings)
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.legend.classes
 
-    @property
-    def name(self) -> str:
-        return self.source if self.split == "all" else f"{self.source} ({self.split})"
+    def subset(self, indices: np.ndarray) -> Masks:
+        paths, sources = ([own[row] for row in indices] for own in (self.paths, self.sources))
+        return replace(self, paths=paths, sources=sources)  # type: ignore[arg-type]
 
-    @cached_property
-    def images(self) -> ImageSet:
-        return FileSet(self.paths, max_pixels=self.settings.max_pixels).in_format(
-            self.settings.pixels
-        )
-
-    def subset(self, indices: Iterable[int], **changes: Any) -> SegmentationSet:
-        rows = list(indices)
-        paths, targets = [self.paths[row] for row in rows], [self.targets[row] for row in rows]
-        return replace(self, paths=paths, targets=targets, **changes)
+    def has_objects(self) -> np.ndarray:
+        """Which images have something to find. A mask file is taken to, without reading it."""
+        drawn = (s.counted.any() if isinstance(s, LabelledImage) else s for s in self.sources)
+        return np.array(list(map(bool, drawn)), bool)
 
     def mask(self, index: int) -> np.ndarray:
         """(H, W) int16 class indices at the image's size, IGNORED where a pixel does not count."""
-        target, size = self.targets[index], self.images.size(index)
-        if isinstance(target, str):
-            mask = self.legend.read(target, self.settings.max_pixels)
+        source, size = self.sources[index], image_size(self.paths[index])
+        if isinstance(source, LabelledImage):
+            mask = self._drawn(source, source.size if min(source.size) > 0 else size)
         else:
-            mask = self._drawn(target, target.size if min(target.size) > 0 else size)
+            mask = self.legend.read(str(source), self.settings.max_pixels)
         self._compare_sizes(index, size, mask.shape[::-1])
         return mask
 
-    def sizes(self) -> list[tuple[int, int]]:
-        """Each image's (height, width) from its header, or (1, 1) if that cannot be read.
+    def sizes(self) -> list[Size]:
+        """Each image's size from its header, or (1, 1) if that cannot be read.
 
         A mask of another size is refused now, and not in the middle of a run.
         """
-        sizes = [(1, 1)] * len(self)
-        for index, target in enumerate(self.targets):
+        sizes = [(1, 1)] * len(self.paths)
+        for index, source in enumerate(self.sources):
             with contextlib.suppress(UnreadableImage):  # reported where it is used
-                width, height = size = self.images.size(index)
-                if isinstance(target, str):
-                    self._compare_sizes(index, size, image_size(target))
+                width, height = size = image_size(self.paths[index])
+                if isinstance(source, str):
+                    self._compare_sizes(index, size, image_size(source))
                 sizes[index] = height, width
         return sizes
 
-    def sample_masks(self, most: int) -> Iterator[np.ndarray]:
+    def sample(self, most: int) -> Iterator[np.ndarray]:
         """The readable ones of `most` evenly spaced masks."""
-        for index in range(0, len(self), max(1, -(-len(self) // most))):
+        for index in range(0, len(self.paths), max(1, -(-len(self.paths) // most))):
             with contextlib.suppress(UnreadableImage):
                 yield self.mask(index)
 
     def verify(self) -> None:
         """Refuse masks of another size, and unknown values in a sample, before any long work."""
         self.sizes()
-        for _ in self.sample_masks(_VERIFIED):
+        for _ in self.sample(_VERIFIED):
             pass
 
-    def fitting_batch(self, most: int) -> int:
-        """How many whole images to hold at once: up to `most`, and large ones singly."""
-        return max(1, min(most, _BATCH_PIXELS // int(self.images.sample_sizes(16).prod(1).max())))
+    def require_polygons(self) -> None:
+        """Refuse masks that would be drawn from boxes alone."""
+        require_polygons([s for s in self.sources if isinstance(s, LabelledImage)], self.name)
 
     def _compare_sizes(self, index: int, image: Sequence[int], mask: Sequence[int]) -> None:
         if tuple(image) != tuple(mask):
-            target = self.targets[index]
-            what = target if isinstance(target, str) else "its annotation"
+            source = self.sources[index]
+            what = source if isinstance(source, str) else "its annotation"
             raise SelfsupError(
                 f"{self.paths[index]} is {image[0]}x{image[1]}, but {what} is {mask[0]}x{mask[1]}. "
                 "Masks are never stretched: save it at its image's size."
@@ -133,12 +116,8 @@ class SegmentationSet:
             mask[inside > 0] = self.legend.codes[int(image.labels[row]) + 1]
         return mask
 
-    def for_model(self, classes: Sequence[str], pixels: PixelFormat) -> SegmentationSet:
-        """With images in a model's format, and masks that index its classes."""
-        return replace(self.in_classes(classes), settings=replace(self.settings, pixels=pixels))
-
-    def in_classes(self, classes: Sequence[str]) -> SegmentationSet:
-        """With masks that index a model's `classes`, matched by name or else by number."""
+    def in_classes(self, classes: Sequence[str]) -> Masks:
+        """The same masks as indices into a model's `classes`, matched by name or else by number."""
         places = {name: place for place, name in enumerate(classes)}
         if not set(self.classes) <= set(places):
             numbers = (str(n) for n in itertools.count() if n != self.settings.ignore_index)

@@ -10,13 +10,13 @@ import torch
 
 from selfsup.data.batches.base import BatchSet, Moment
 from selfsup.data.batches.training import load_training_images
+from selfsup.data.dataset import LABELS
 from selfsup.data.formats import with_format
 from selfsup.data.images import ImageSet
-from selfsup.data.opening import open_splits, resolve_settings, supervised_splits
+from selfsup.data.opening import images_to_learn, open_splits, resolve_settings
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import cached
-from selfsup.data.views.labelled import labelled_images
 from selfsup.data.views.maker import PendingViews, ViewMaker
 from selfsup.data.views.view import is_number
 from selfsup.errors import SelfsupError
@@ -60,7 +60,7 @@ class ViewDataset(BatchSet):
         if min_side is not None and not is_number(min_side, 1, whole=True):
             raise SelfsupError(f"min_side must be a number of pixels or None, not {min_side!r}.")
         data = resolve_settings(data)
-        self.labelled, self.indexed, self._data = labelled, indexed, data
+        self.labelled, self.indexed = labelled, indexed
         assert data.image_size is not None
         images = self.open(data)
         images = images.in_format(with_format(data, images).pixels)
@@ -81,7 +81,10 @@ class ViewDataset(BatchSet):
 
     def open(self, data: DataSettings) -> ImageSet:
         """The images that are trained on."""
-        return labelled_images(data) if self.labelled else open_splits(data).train
+        if not self.labelled:
+            return open_splits(data).train
+        images, self.held_out = images_to_learn(data, LABELS)
+        return images
 
     def __len__(self) -> int:
         return len(self.images)
@@ -126,8 +129,3 @@ class ViewDataset(BatchSet):
         if not self.labelled or self.images.labels is None:
             return {}
         return {"classes": list(self.images.classes), "multi_label": self.images.labels.ndim == 2}
-
-    def held_out(self) -> Sequence[str] | None:
-        if not self.labelled or (splits := supervised_splits(self._data)).query_split != "holdout":
-            return None
-        return [splits.queries.path(index) for index in range(len(splits.queries))]

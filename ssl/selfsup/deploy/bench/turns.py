@@ -83,7 +83,7 @@ class Turns:
     ) -> dict[str, Any]:
         size = loaded["batch_size"]
         images = workload.images.in_format(loaded["description"].preprocessing.pixels)
-        groups = process.call("groups", workload.sizes())
+        groups = process.call("groups", workload.sizes)
         count = len(groups)
         iterations = self.iterations or count * self.repeats
         warmup = max(iterations // 5, 1) if self.warmup is None else self.warmup
@@ -103,7 +103,7 @@ class Turns:
             if workload.is_scored and number < count:
                 results.update(zip(groups[number], found))
         figures = process.call("figures") | {"warmup": warmup}
-        if not workload.is_scored:
+        if workload.score is None:
             return figures
 
         def untimed(pictures: list[np.ndarray]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from selfsup.engine.validation.best import BestScore
 from selfsup.engine.validation.gain import Start
 from selfsup.engine.validation.isolation import borrowed
 from selfsup.engine.validation.own_scores import OwnScores
-from selfsup.errors import SelfsupError
+from selfsup.errors import NoTargets, SelfsupError
 from selfsup.evaluation import names
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.collapse import collapse_warning
@@ -30,7 +31,7 @@ from selfsup.ops import ranks
 from selfsup.ops.device import device_of
 from selfsup.registry import DATASETS, HOOKS, argument_names, check_keys
 from selfsup.tasks.base import task_of
-from selfsup.tasks.passes import build_passes
+from selfsup.tasks.validation import build_passes
 
 _SHOWN = 6  # scores on the console; all go to the logs
 
@@ -186,7 +187,7 @@ class ValidateHook(Hook):
         data = getattr(runner, "data", None)
         data = data if isinstance(data, DataSettings) else DataSettings()
         own = {"val_source": None, **self.data} if "source" in self.data else self.data
-        data = dataclasses.replace(data, **own)
+        data = dataclasses.replace(data.plain(), **own) if own else data
         if self.dataset is not None:
             dataset = self.dataset
             with ranks.together():
@@ -204,9 +205,12 @@ class ValidateHook(Hook):
         if data.source is None and data.val_source is None:
             raise SelfsupError("ValidateHook needs `dataset`, or data=dict(source=...).")
         model = _unwrap(runner)
+        task = task_of(model)
         with ranks.together():
-            evaluators = task_of(model).evaluators(data, self.evaluators)
-        passes = build_passes(evaluators, data, **self.loading)
+            with contextlib.suppress(NoTargets):  # the evaluators may need other targets
+                data = task.opened(data)
+            evaluators = task.evaluators(data, self.evaluators)
+        passes = build_passes(task, evaluators, data, **self.loading)
         for each in passes:
             each.check(model)
         return passes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +38,8 @@ class PoolDataset(ViewDataset):
         super().__init__(**{**views, "indexed": True, "labelled": False})
 
     def open(self, data: DataSettings) -> ImageSet:
-        self._splits = splits = open_splits(data)
-        bank, pool = splits.bank, splits.train
+        splits = open_splits(data)
+        bank, pool, self.held_out = splits.bank, splits.train, splits.drawn()
         if bank is None or bank.labels is None or len(np.unique(bank.labels)) < 2:
             raise SelfsupError(
                 "selftrain needs labels of two classes or more, and some to hold out. Give them "
@@ -58,10 +57,6 @@ class PoolDataset(ViewDataset):
 
     def model_arguments(self) -> dict[str, Any]:
         return {"classes": list(self.classes), "multi_label": False}
-
-    def held_out(self) -> Sequence[str] | None:
-        queries, drawn = self._splits.queries, self._splits.query_split == "holdout"
-        return list(map(queries.path, range(len(queries)))) if drawn else None
 
 
 @DATASETS.register_module()

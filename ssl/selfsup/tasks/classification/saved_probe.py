@@ -67,11 +67,11 @@ def save_probe(
     model = Classifier(backbone=backbone, **arguments)
     model.head.load_state_dict({"weight": head.weight, "bias": head.bias})
     drawn = splits.queries if splits.query_split == "holdout" else None
-    stated = {key: value for key, value in vars(settings).items() if key != "pixels"}
+    stated = {key: value for key, value in vars(settings.plain()).items() if key != "pixels"}
     content = {
         "state_dict": model.state_dict(),
         "model": {"type": "Classifier", "backbone": backbone.spec, **arguments},
-        "config": {"data": {**stated, "source": absolute(settings.source)}},
+        "config": {"data": {**stated, "source": absolute(stated["source"])}},
         "held_out": drawn and fingerprints(map(drawn.path, range(len(drawn)))),
         "meta": {"version": __version__, "probe": True},
     }

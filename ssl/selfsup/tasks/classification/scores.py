@@ -21,8 +21,7 @@ from selfsup.tasks.classification.calibration import calibration_error
 from selfsup.tasks.classification.predictions import probabilities
 from selfsup.tasks.classification.sheets import plot_confusion, write_sheet
 from selfsup.tasks.classification.spreadsheet import text_cell, write_csv
-from selfsup.tasks.pipeline import Result
-from selfsup.tasks.results import RunPictures, Scores, Table, Workload
+from selfsup.tasks.results import Scores, Table
 
 _MISTAKES = 48
 _PRINTED_CLASSES, _PRINTED_CONFUSION = 40, 12
@@ -131,6 +130,11 @@ class Accuracy:
         ]
         for name, own in scores.per_class.items():
             scores.update({f"class_{key}_{name}": own[key] for key in own if key != "images"})
+        key = "recall" if self._labels.ndim == 1 else "AP"
+        scores.class_metric = f"Each class's {key}"
+        scores.class_scores = {
+            name: own[key] for name, own in scores.per_class.items() if key in own
+        }
         return scores
 
     def _one_label(
@@ -194,19 +198,3 @@ def _class_scores(hits: int, present: int, said: int) -> dict[str, float]:
 def _mean_f1(scores: ClassifierScores) -> float:
     values = [own["f1"] for own in scores.per_class.values()]
     return sum(values) / len(values) if values else math.nan
-
-
-class ScoredImages(Workload):
-    """Labelled images, for `bench`."""
-
-    is_scored = True
-
-    def __init__(self, images: ImageSet, classes: Sequence[str], split: str) -> None:
-        super().__init__(images)
-        self._accuracy, self._split = Accuracy(images, classes), split
-
-    def score(self, results: list[Result], run: RunPictures, batch_size: int) -> dict[str, Any]:
-        logits = torch.from_numpy(np.stack([result["logits"] for result in results]))
-        scores = self._accuracy.explained(logits, np.arange(len(logits)))
-        overall = {key: value for key, value in scores.items() if not key.startswith("class_")}
-        return {"split": self._split, **overall}

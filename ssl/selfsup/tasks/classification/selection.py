@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def _open_labelled(source: Any, settings: DataSettings) -> tuple[ImageSet | None
 
 def _held_out_of(source: Any, settings: DataSettings) -> list[ImageSet]:
     """The val and test splits of a set that has others too."""
-    splits = {}
+    splits: Mapping[str, ImageSet] = {}
     with contextlib.suppress(SelfsupError):  # a pool needs no layout that could be trained on
         splits = open_dataset(source, settings).splits if isinstance(source, str) else {}
     held = [part for name, part in splits.items() if name in HELD_OUT]

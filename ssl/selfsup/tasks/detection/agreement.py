@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from selfsup.data.detection.geometry import overlaps
+from selfsup.data.geometry import overlaps
 from selfsup.tasks.detection.decoding import Found, select
 
 _TIE = 1e-6

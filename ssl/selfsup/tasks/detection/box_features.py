@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from selfsup.data.batches.boxes import DetectionPictures
-from selfsup.data.detection import Boxes, pixels
-from selfsup.data.detection.splits import DetectionSplits
+from selfsup.data import geometry
+from selfsup.data.batches.pictures import Pictures, verify
+from selfsup.data.dataset import BOXES
+from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator, Features
@@ -28,16 +28,15 @@ from selfsup.tasks.passes import Pass
 class BoxPass(Pass):
     """The training split's boxes are the bank, and the validation split's are the queries."""
 
-    name = "boxes"
+    evaluator = "BoxKNN"
 
     def __init__(self, evaluators: Sequence[Evaluator], data: DataSettings, **options: Any) -> None:
         super().__init__(evaluators, data, **options)
-        splits = DetectionSplits(data.val_source or data.source, replace(data, val_source=None))
-        self.bank, self.queries = splits.training(), splits.validation()
+        self.bank, self.queries = self.bank_and_queries(BOXES)
         self.classes = tuple(dict.fromkeys(self.bank.classes + self.queries.classes))
         for images in (self.bank, self.queries):
-            images.require_boxes("pool features in")
-            pixels.verify(images, data)
+            images.boxes.require_boxes("pool features in")
+            verify(images, data.skip_unreadable_val)
 
     def run(self, model: Any) -> dict[str, float]:
         scores = Measured()
@@ -74,20 +73,23 @@ class BoxPass(Pass):
             asked, truth, known, labels, self.classes, device=device, query_groups=groups
         )
 
-    def _sample(self, images: Boxes, count: int) -> Boxes:
-        boxed = [index for index, image in enumerate(images.images) if image.counted.any()]
+    def _sample(self, images: ImageSet, count: int) -> ImageSet:
+        boxed = np.flatnonzero(images.boxes.has_objects())
         chosen = np.random.default_rng(self.data.split_seed).permutation(boxed)[:count]
         return images.subset(sorted(chosen))
 
     def _pool(
-        self, model: Any, images: Boxes, image_size: int, level: int
+        self, model: Any, images: ImageSet, image_size: int, level: int
     ) -> tuple[Tensor, ...] | None:
         """Each box's features, label and image number."""
         shared = np.array([self.classes.index(name) for name in images.classes])
         strides = model.backbone.strides
 
-        def pool(picture: Tensor, index: int) -> tuple[np.ndarray, ...]:
-            image, (height, width) = images.images[index], picture.shape[1:]
+        def pool(whole: np.ndarray, index: int) -> tuple[np.ndarray, ...]:
+            image = images.boxes.images[index]
+            width, height = geometry.fitted_size(image.size, image_size)
+            resized = np.array(geometry.resize(whole, (height, width)))
+            picture = torch.from_numpy(resized).permute(2, 0, 1).to(device_of(model))
             padding = (0, -width % max(strides), 0, -height % max(strides))
             maps = model.backbone.feature_maps(F.pad(model.normalize(picture[None]), padding))
             scale = np.tile(np.divide((width, height), image.size), 2)
@@ -97,7 +99,7 @@ class BoxPass(Pass):
             return rows.flatten(1).cpu().numpy(), labels, np.full(len(labels), index)
 
         pooled = collect(
-            DetectionPictures(images, image_size, self.data),
+            Pictures(images.in_format(model.preprocessing.pixels), self.data.skip_unreadable_val),
             lambda batch: list(map(pool, batch["inputs"], batch["index"])),
             device=device_of(model),
             batch_size=self.batch_size or 8,

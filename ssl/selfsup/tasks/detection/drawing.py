@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from selfsup.data.detection import Detections
 from selfsup.data.targets import shapes as masks
+from selfsup.data.targets.detections import Detections
 
 _MASK_OPACITY = 110
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection import geometry
+from selfsup.data import geometry
 from selfsup.data.targets.detections import in_original_pixels
 from selfsup.errors import SelfsupError
 from selfsup.tasks.detection import decoding
@@ -31,7 +31,7 @@ class DetectorPipeline(Pipeline):
         return geometry.fitted_size(size, longer)
 
     def resize(self, image: np.ndarray) -> np.ndarray:
-        return geometry.resize(image, self.resized_size((image.shape[0], image.shape[1]))[::-1])
+        return geometry.resize(image, self.resized_size((image.shape[0], image.shape[1])))
 
     def finish(self, outputs: Mapping[str, Any], frames: Sequence[Frame]) -> list[Result]:
         return [

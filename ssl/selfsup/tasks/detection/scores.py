@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from selfsup.data.detection import Boxes, Detections
-from selfsup.data.targets.detections import match_classes
+from selfsup.data.targets.boxes import Boxes
+from selfsup.data.targets.detections import Detections, match_classes
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
@@ -107,7 +107,8 @@ def score_detections(
         measured |= evaluator(results)
     scores = DetectionScores(with_intervals(measured))
     scores.about = f"{len(truth):,} images of {truth.name}"
-    scores.per_class = results.per_class
+    scores.per_class, scores.class_metric = results.per_class, "Box AP"
+    scores.class_scores = {k: v.scores["AP"] for k, v in results.per_class.get("bbox", {}).items()}
     scores.boxes = dict(zip(truth.classes, truth.class_counts().tolist()))
     return scores
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from selfsup.console import logger
-from selfsup.data.detection import Detections
-from selfsup.data.detection.geometry import overlaps
+from selfsup.data.geometry import Windows, overlaps
 from selfsup.data.targets import shapes as masks
+from selfsup.data.targets.detections import Detections
 from selfsup.errors import SelfsupError
-from selfsup.tasks.detection.predictor import BoxPredictor, LoadedPredictor
-from selfsup.tasks.loaded import LoadedModel
 
+Detect = Callable[[Sequence[np.ndarray]], list[Detections]]
 Window = tuple[int, int, int, int]
 # A box that ends at a slice's inner edge is probably part of an object. In merging it ranks as if
 # its score were this much lower, so that the neighbouring slice's whole box is the one that stays.
@@ -60,22 +57,15 @@ class Slicing:
 
     def windows(self, width: int, height: int) -> list[Window]:
         """Equally large, evenly spread slices (left, top, right, bottom) that cover the image."""
-        step = max(1, int(self.size * (1 - self.overlap)))
-
-        def spans(length: int) -> list[tuple[int, int]]:
-            spare = max(length - self.size, 0)
-            starts = np.linspace(0, spare, math.ceil(spare / step) + 1).round().astype(int)
-            return [(start, min(start + self.size, length)) for start in starts.tolist()]
-
-        return [(x1, y1, x2, y2) for y1, y2 in spans(height) for x1, x2 in spans(width)]
+        cuts = Windows((self.size, self.size), self.overlap).cut((height, width))
+        return [(x.start, y.start, x.stop, y.stop) for (y, x), _ in cuts]
 
 
 class SlicedPredictor:
-    """A `BoxPredictor` that runs another on slices."""
+    """Runs a detector on the slices of each picture, and merges what it finds."""
 
-    def __init__(self, predictor: BoxPredictor, slicing: Slicing) -> None:
+    def __init__(self, predictor: Detect, slicing: Slicing) -> None:
         self.predictor, self.slicing = predictor, slicing
-        self.classes, self.category_ids = predictor.classes, predictor.category_ids
 
     def __call__(self, images: Sequence[np.ndarray]) -> list[Detections]:
         return [self._detect(image) for image in images]
@@ -134,18 +124,3 @@ class SlicedPredictor:
             overlap = overlaps(box[None], found.boxes[near], self.slicing.metric)[0]
             undecided[near[overlap > self.slicing.threshold]] = False
         return np.array(kept, np.int64)
-
-
-def predictor_of(
-    model: LoadedModel, slicing: Slicing | None = None, max_detections: int | None = None
-) -> BoxPredictor:
-    """`model` with the options that `predict` and `evaluate` share."""
-    if max_detections is not None:
-        if max_detections < 1:
-            raise SelfsupError(f"--max-detections must be positive, not {max_detections}.")
-        if model.module is None:
-            logger.info("An ONNX detector keeps the detection limit that it was exported with.")
-        else:
-            model.module.limit_detections(max_detections)
-    predictor = LoadedPredictor(model)
-    return predictor if slicing is None else SlicedPredictor(predictor, slicing)

@@ -2,40 +2,77 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from selfsup.console import warn_once
-from selfsup.data.detection import is_detection_set, open_detection, pixels
-from selfsup.data.detection.splits import DetectionSplits
+from selfsup.console import logger, warn_once
+from selfsup.data.batches.pictures import verify
+from selfsup.data.dataset import BOXES, Dataset
 from selfsup.data.formats import with_format
-from selfsup.data.images import FileSet
+from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.names import IMAGE_SUFFIXES
+from selfsup.data.opening import all_files
+from selfsup.data.readers.files import files_in
 from selfsup.data.settings import DataSettings
-from selfsup.errors import SelfsupError
+from selfsup.data.targets.detections import Detections, category_ids_in, match_classes
+from selfsup.errors import NoTargets, SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
+from selfsup.evaluation.detections import DetectionResults
 from selfsup.registry import MODELS, TASKS
-from selfsup.tasks.base import Task
+from selfsup.tasks.base import Task, announced
 from selfsup.tasks.description import Description
-from selfsup.tasks.detection import evaluating, predicting
+from selfsup.tasks.detection import writing
+from selfsup.tasks.detection.box_features import BoxPass
 from selfsup.tasks.detection.drawing import draw
 from selfsup.tasks.detection.graphs import DenseGraph, RegionGraph
 from selfsup.tasks.detection.pipelines import DetectorPipeline, DetrPipeline
-from selfsup.tasks.detection.predictor import TorchPredictor
+from selfsup.tasks.detection.scores import DetectionScores, metrics_for, score_detections
+from selfsup.tasks.detection.slicing import Detect, SlicedPredictor, Slicing
 from selfsup.tasks.detection.two_stage import FasterRCNN
 from selfsup.tasks.graph import Graph
-from selfsup.tasks.pipeline import Pipeline
-from selfsup.tasks.results import TransferData, Workload
+from selfsup.tasks.inference import Prediction, Predictor, infer
+from selfsup.tasks.loaded import LoadedModel
+from selfsup.tasks.pipeline import Pipeline, Result
+from selfsup.tasks.results import Example, Workload
 from selfsup.tasks.scored_split import ScoredSplit
-from selfsup.tasks.sheets import contact_sheet
+from selfsup.tasks.sheets import contact_sheet, thumbnail
+
+_SURE = 0.5
+_FEWEST_SHOWN, _MOST_SHOWN = 8, 50  # a young detector is sure of nothing, so show its best few
+
+
+class BoxPredictor(Predictor):
+    """Pictures in, `Detections` in their own pixels out."""
+
+    def __init__(
+        self, model: LoadedModel, slicing: Slicing | None = None, batch_size: int | None = None
+    ) -> None:
+        super().__init__(model, batch_size, usual=4)
+        if not model.classes:
+            raise SelfsupError(f'List the "classes" of {model.name} in {model.name}.json.')
+        self._detect: Detect = SlicedPredictor(self._whole, slicing) if slicing else self._whole
+
+    def _whole(self, pictures: Sequence[np.ndarray]) -> list[Detections]:
+        return [Detections(**found) for found in self.model.run(pictures)]
+
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Detections]:
+        return self._detect(pictures)
 
 
 @TASKS.register_module("detection")
 class DetectionTask(Task):
     kind = "detector"
+    targets = BOXES
+    evaluator_task = "detections"
+    passes = {"boxes": BoxPass}
+    marker = writing.PREDICTIONS
     monitors = ("bbox_mAP",)
     bench_scores = ("bbox_mAP", "bbox_mAP_50", "bbox_mAP_75", "segm_mAP")
     full_score = 1
@@ -43,30 +80,17 @@ class DetectionTask(Task):
     any_size = True
     transfer_options = {"metrics": ("coco", "voc")}
 
-    predict = staticmethod(predicting.predict)
-    evaluate = staticmethod(evaluating.evaluate)
-    showcase = staticmethod(evaluating.showcase)
+    write = staticmethod(writing.write)
 
     def open_data(self, data: DataSettings, dataset: Mapping[str, Any]) -> DataSettings:
         data = dataclasses.replace(data, image_size=data.image_size or 640, crop_ratio=1.0)
-        if not is_detection_set(data.source, data):  # the data set reads it, or says what is wrong
-            return data
-        training = DetectionSplits(data.source, data).training()
-        return with_format(data, FileSet(training.paths, max_pixels=data.max_pixels))
+        with contextlib.suppress(NoTargets):  # the data set reads it, or says what is wrong
+            data = self.opened(data)
+            return with_format(data, announced(self.splits(data)).train)
+        return data
 
     def evaluators(self, data: DataSettings, chosen: Any = None) -> list[Evaluator]:
         return build_evaluators(chosen or ["CocoMAP"])
-
-    def log_pictures(self, model: Any, data: DataSettings, images: int) -> dict[str, np.ndarray]:
-        kind, drawn = model.preprocessing.pixels, []
-        data = dataclasses.replace(data, skip_unreadable_val=True, pixels=kind)
-        for labelled in open_detection(str(data.source), None, data).images[: min(images, 4)]:
-            if (image := pixels.load_to_score(labelled, data, [])) is not None:
-                (found,) = TorchPredictor(model)([image])
-                sure = found.select(found.scores >= 0.5)
-                shown = draw(kind.picture(image), sure, model.classes, model.category_ids)
-                drawn.append(np.asarray(shown))
-        return {"predictions": contact_sheet([drawn], 400)} if drawn else {}
 
     def describe(self, model: Any) -> Description:
         return Description(
@@ -81,6 +105,85 @@ class DetectionTask(Task):
     def pipeline(self, description: Description) -> type[Pipeline]:
         return DetrPipeline if description.detr else DetectorPipeline
 
+    def predictor(
+        self,
+        model: LoadedModel,
+        *,
+        batch_size: int | None = None,
+        slicing: Slicing | None = None,
+        max_detections: int | None = None,
+    ) -> BoxPredictor:
+        if max_detections is not None:
+            if max_detections < 1:
+                raise SelfsupError(f"--max-detections must be positive, not {max_detections}.")
+            if model.module is None:
+                logger.info("An ONNX detector keeps the detection limit that it was exported with.")
+            else:
+                model.module.limit_detections(max_detections)
+        return BoxPredictor(model, slicing, batch_size)
+
+    def prepare(self, model: Description, images: ImageSet, *, metrics: Any = None) -> ImageSet:
+        if metrics_for(metrics, images.boxes):
+            match_classes([], model.classes, images.boxes)
+        return images
+
+    def score(
+        self,
+        model: Description,
+        images: ImageSet,
+        results: Sequence[Detections],
+        *,
+        metrics: Any = None,
+        save_predictions: str | Path | None = None,
+        max_detections: int | None = None,
+    ) -> DetectionScores:
+        """`metrics=[]` scores nothing, for saving predictions on images without labels.
+
+        `max_detections` replaces the limit of the metric named `coco`.
+        """
+        truth = images.boxes
+        if save_predictions is not None:
+            ids = category_ids_in(truth, model.classes, model.category_ids)
+            named = dataclasses.replace(truth, classes=model.classes, category_ids=ids)
+            DetectionResults(named, results).save(save_predictions)
+        # COCO's limit must exceed 10, and its default counts all that such a detector keeps.
+        metrics = metrics_for(
+            metrics, truth, max_detections if (max_detections or 0) > 10 else None
+        )
+        return score_detections(truth, results, metrics, model.classes if metrics else None)
+
+    def draw(self, model: Description, picture: np.ndarray, result: Detections) -> np.ndarray:
+        sure = result.select(result.scores >= _SURE)
+        return np.asarray(draw(picture, sure, model.classes, model.category_ids))
+
+    def example(self, model: Description, images: ImageSet, prediction: Prediction) -> Example:
+        """The boxes are kept apart from the picture, for the page to draw."""
+        small, found = thumbnail(images.pixels.picture(prediction.picture), 480), prediction.result
+        count = np.clip((found.scores >= _SURE).sum(), _FEWEST_SHOWN, _MOST_SHOWN)
+        found = found.select(np.argsort(-found.scores, kind="stable")[:count])
+        boxes = found.boxes * len(small) / len(prediction.picture)
+        names = [model.classes[label] for label in found.labels]
+        return Example(Path(images.path(prediction.number)).name, small, boxes, found.scores, names)
+
+    def log_pictures(self, model: Any, data: DataSettings, images: int) -> dict[str, np.ndarray]:
+        loaded, held_out = self.load(model), self.splits(data).queries
+        first = held_out.subset(range(min(images, 4, len(held_out))))
+        drawn = [
+            self.draw(loaded.description, loaded.preprocessing.pixels.picture(picture), found)
+            for _, picture, found, _ in infer(self.predictor(loaded), first, skip_unreadable=True)
+        ]
+        return {"predictions": contact_sheet([drawn], 400)}
+
+    def images_to_predict(self, model: LoadedModel, source: Any, split: str | None) -> ImageSet:
+        """Of a detection set, also the images that lie beside its own and are not annotated yet."""
+        dataset = model.data.source
+        if split is not None or not (isinstance(dataset, Dataset) and dataset.targets == BOXES):
+            return super().images_to_predict(model, source, split)
+        paths = all_files(dataset)
+        folders = sorted({Path(path).parent for path in paths}) if os.path.isdir(source) else []
+        paths += [str(path) for folder in folders for path in files_in(folder, *IMAGE_SUFFIXES)]
+        return FileSet(dict.fromkeys(paths), max_pixels=model.data.max_pixels)
+
     def workload(
         self,
         description: Description,
@@ -88,22 +191,34 @@ class DetectionTask(Task):
         scored: bool,
         class_ids: str | None = None,
     ) -> Workload:
-        if scored and is_detection_set(data.data, data.settings):
-            return evaluating.BoxWorkload(data.boxes(), description, class_ids)
-        return super().workload(description, data, scored)
+        dataset = data.settings.source
+        if not (scored and isinstance(dataset, Dataset) and dataset.targets == BOXES):
+            return super().workload(description, data, scored)
+        images, split = data.scored(dataset)
+        facts, truth = {"split": split}, images.boxes
+        classes = description.classes
+        if description.detr and classes == tuple(map(str, range(len(classes)))):
+            # A DETR from elsewhere has no class names. Those trained on COCO use its ids.
+            if class_ids is None:
+                fits = not classes or max(truth.category_ids) < len(classes)
+                class_ids = "category" if fits else "index"
+                meaning = "category id N" if fits else "the Nth class"
+                logger.info(f"Taking logit N for {meaning}. --class-ids changes that.")
+            ids = truth.category_ids if class_ids == "category" else range(len(truth.classes))
+            names, facts["class_ids"] = dict(zip(ids, truth.classes)), class_ids
+            description = dataclasses.replace(
+                description, classes=tuple(names.get(n, "") for n in range(max(ids) + 1))
+            )
+        verify(self.prepare(description, images))
+
+        def score(results: list[Result], *_: Any) -> dict[str, Any]:
+            found = [Detections(**result) for result in results]
+            found = [each.select(each.labels < len(description.classes)) for each in found]
+            return {**facts, **self.score(description, images, found)}
+
+        return Workload(images, score, [image.size[::-1] for image in truth.images])
 
     def transfer_metrics(self, model_type: Any) -> tuple[str, ...]:
         kinds = ("bbox", "segm") if MODELS.lookup(model_type).has_masks else ("bbox",)  # type: ignore[attr-defined]
         coco = (f"{kind}_mAP{iou}" for kind in kinds for iou in ("", "_50", "_75"))
         return (*coco, "voc_mAP", "voc_mAP_11point")
-
-    def transfer_data(self, data: DataSettings, split: str | None) -> TransferData:
-        splits = DetectionSplits(data.source, data)
-        scored, training = splits.open(split), splits.training()
-        scored.require_boxes("score")
-        if set(scored.paths) & set(training.paths):
-            raise SelfsupError(
-                f"{scored.name} has training images. Choose a --split that is held out."
-            )
-        name = scored.split if scored.source == splits.path else "val-data"
-        return TransferData(scored.source, scored.split, name, scored.digest(), training.digest())

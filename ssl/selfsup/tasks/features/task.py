@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from selfsup.data.detection import is_detection_set
-from selfsup.data.opening import open_images, open_splits
-from selfsup.data.segmentation import has_masks
+from selfsup.data.dataset import LABELS, Dataset
+from selfsup.data.opening import has_masks, open_images, open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
@@ -19,7 +18,8 @@ from selfsup.registry import TASKS
 from selfsup.tasks.base import Task
 from selfsup.tasks.description import Description
 from selfsup.tasks.features.pipeline import FeaturePipeline
-from selfsup.tasks.features.workload import NeighbourWorkload
+from selfsup.tasks.features.validation import FeaturePass
+from selfsup.tasks.features.workload import neighbour_workload
 from selfsup.tasks.graph import Graph
 from selfsup.tasks.loaded import LoadedModel
 from selfsup.tasks.pipeline import Pipeline
@@ -30,16 +30,12 @@ from selfsup.tasks.scored_split import ScoredSplit
 @TASKS.register_module("features")
 class FeatureTask(Task):
     kind = "backbone"
-    bench_scores: tuple[str, ...] = ("knn_top1", "knn_top5", "knn_mAP")
+    bench_scores = ("knn_top1", "knn_top5", "knn_mAP")
     has_head = False
+    passes = {"features": FeaturePass}
 
     def evaluators(self, data: DataSettings, chosen: Any = None) -> list[Evaluator]:
-        splits = open_splits(data)
-        labelled = splits.bank is not None
-        if not chosen and not labelled and has_masks(data):
-            chosen = ["PatchKNN", "RankMe", "Spread"]
-        few = has_few(splits) and not self.has_head  # a head has learned the bank's labels
-        return build_evaluators(chosen or default_evaluators(labelled, few), labelled)
+        return backbone_evaluators(data, chosen)
 
     def graph(self, model: Any, postprocess: str = "full") -> Graph:
         return Graph(model)
@@ -52,7 +48,7 @@ class FeatureTask(Task):
         return outputs.get("features", next(iter(outputs.values()))).float()
 
     def predict(
-        self, model: LoadedModel, images: str | Path, out: Path, *_: Any, **__: Any
+        self, model: LoadedModel, images: Any, out: Path, *_: Any, **__: Any
     ) -> Predictions:
         raise SelfsupError(
             f"{model.name} is a backbone, and has no head to predict with. Train one: selfsup "
@@ -66,13 +62,26 @@ class FeatureTask(Task):
         )
 
     def workload(self, description: Description, data: ScoredSplit, scored: bool) -> Workload:
-        plain = data.split is None and not is_detection_set(data.data, data.settings)
-        if scored and plain and len(open_images(data.data, data.settings)) > 1:
+        source = data.settings.source
+        labelled = isinstance(source, Dataset) and source.targets == LABELS and source.classes
+        if scored and labelled and data.split is None and len(open_images(source)) > 1:
             splits = open_splits(data.settings)
             if splits.bank is not None:
                 bank = splits.bank.in_format(description.preprocessing.pixels)
-                return NeighbourWorkload(splits.queries, bank, splits.query_split)
+                return neighbour_workload(splits.queries, bank, splits.query_split)
         return super().workload(description, data, scored)
+
+
+def backbone_evaluators(
+    data: DataSettings, chosen: Any, learned_the_bank: bool = False
+) -> list[Evaluator]:
+    """The `chosen` evaluators, or else those that suit the labels or masks of `data`."""
+    splits = open_splits(data)
+    labelled = splits.bank is not None
+    if not chosen and not labelled and has_masks(data):
+        chosen = ["PatchKNN", "RankMe", "Spread"]
+    few = has_few(splits) and not learned_the_bank
+    return build_evaluators(chosen or default_evaluators(labelled, few), labelled)
 
 
 def has_few(splits: Splits) -> bool:

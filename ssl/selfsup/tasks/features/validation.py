@@ -69,7 +69,6 @@ def _groups(images: ImageSet | None, rows: dict[str, Tensor]) -> np.ndarray | No
 class FeaturePass(Pass):
     """`speed` is the fastest batch's images a second, so without loading and warming up."""
 
-    name = "features"
     speed = 0.0
 
     def __init__(self, evaluators: Sequence[Evaluator], data: DataSettings, **options: Any) -> None:

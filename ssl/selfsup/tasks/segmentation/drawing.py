@@ -6,7 +6,7 @@ import colorsys
 
 import numpy as np
 
-from selfsup.data.segmentation import geometry
+from selfsup.data import geometry
 
 _BACKGROUNDS = ("background", "_background_", "bg", "0", "#000000")
 _OPACITY = 0.5
@@ -23,7 +23,7 @@ def overlay(
 ) -> np.ndarray:
     """An RGB picture tinted by class, and shrunk to `longest`. A background is left clear."""
     size = geometry.scaled(mask.shape, min(1.0, longest / max(mask.shape)))
-    picture, mask = geometry.resize_picture(picture, size), geometry.resize_mask(mask, size)
+    picture, mask = geometry.resize_sharply(picture, size), geometry.resize_mask(mask, size)
     tinted = np.array([name.lower() not in _BACKGROUNDS for name in classes])[mask] & (mask >= 0)
     drawn = picture.copy()
     drawn[tinted] = (1 - _OPACITY) * picture[tinted] + _OPACITY * class_colours(len(classes))[

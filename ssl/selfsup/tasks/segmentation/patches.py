@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from selfsup.data.batches.masks import MaskedPictures
-from selfsup.data.detection.geometry import round_up
+from selfsup.data import geometry
+from selfsup.data.batches.pictures import Pictures
+from selfsup.data.dataset import MASKS
+from selfsup.data.geometry import Windows, round_up
 from selfsup.data.images import ImageSet
-from selfsup.data.segmentation import SegmentationSplits, geometry
 from selfsup.data.settings import DataSettings
-from selfsup.data.targets.masks import SegmentationSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.outcomes import Measured
@@ -28,10 +27,9 @@ from selfsup.ops import ranks
 from selfsup.ops.device import device_of
 from selfsup.tasks.collect import collect
 from selfsup.tasks.passes import Pass
-from selfsup.tasks.segmentation.evaluating import overlaps_of
 from selfsup.tasks.segmentation.pipeline import likeliest
+from selfsup.tasks.segmentation.scores import overlaps_of
 from selfsup.tasks.segmentation.segmenter import chosen_levels
-from selfsup.tasks.segmentation.windows import Windows
 from selfsup.tasks.sheets import contact_sheet
 
 _SHOWN_SIZE = 256
@@ -66,7 +64,7 @@ class PatchEncoder:
         size = picture.shape[0], picture.shape[1]
         seen = geometry.scaled(size, geometry.factor(geometry.FIT, size, self._image_size))
         height, width = (round_up(side, max(self._backbone.strides)) for side in seen)
-        padded = geometry.mirrored_out(geometry.resize_picture(picture, seen), (height, width))
+        padded = geometry.pad_by_mirroring(geometry.resize_sharply(picture, seen), (height, width))
         images = torch.from_numpy(padded.copy())[None].permute(0, 3, 1, 2)
         maps = self._backbone.feature_maps(self._model.normalize(images.to(device_of(self._model))))
         whole = height // self._stride, width // self._stride
@@ -79,27 +77,23 @@ class PatchEncoder:
 class PatchPass(Pass):
     """The training split's patches are the bank, and the validation split's are the queries."""
 
-    name = "patches"
+    evaluator = "PatchKNN"
 
     def __init__(self, evaluators: Sequence[Evaluator], data: DataSettings, **options: Any) -> None:
         super().__init__(evaluators, data, **options)
         if len(self.evaluators) > 1 or not isinstance(self.evaluators[0], PatchKNN):
             raise SelfsupError("Give each PatchKNN a ValidateHook of its own, with its own name.")
         self.knn = self.evaluators[0]
-        source = data.val_source or data.source
         with ranks.together():
-            splits = SegmentationSplits(source, replace(data, val_source=None), boxes=True)
-            bank, queries = splits.training(), splits.validation()
-            if not len(queries):
-                raise SelfsupError(f"PatchKNN needs two images with masks or more in {source}.")
+            bank, queries = self.bank_and_queries(MASKS)
             classes = tuple(dict.fromkeys(bank.classes + queries.classes))
-            most = self.knn.max_images
-            self.bank = self._sample(bank, min(most, self.knn.bank_size)).in_classes(classes)
-            self.queries = self._sample(queries, most).in_classes(classes)
+            self.bank = self._sample(bank, min(self.knn.max_images, self.knn.bank_size), classes)
+            self.queries = self._sample(queries, self.knn.max_images, classes)
 
-    def _sample(self, images: SegmentationSet, count: int) -> SegmentationSet:
+    def _sample(self, images: ImageSet, count: int, classes: Sequence[str]) -> ImageSet:
         order = np.random.default_rng(self.data.split_seed).permutation(len(images))
-        return images.subset(sorted(order[:count].tolist()))
+        images = images.subset(np.sort(order[:count]))
+        return images.with_targets(images.masks.in_classes(classes))
 
     def check(self, model: Any) -> None:
         if not isinstance(model, Model):
@@ -134,7 +128,7 @@ class PatchPass(Pass):
             return self.knn(None if failed else overlaps_of(counts, self.queries))
 
     def _visit(
-        self, model: Model, images: SegmentationSet, function: Callable[..., Any], lenient: bool
+        self, model: Model, images: ImageSet, function: Callable[..., Any], lenient: bool
     ) -> Any:
         """`function(patches, masks, index)` for the views of each image, on the first process."""
         encode = PatchEncoder(model, self.knn.image_size, self.knn.levels)
@@ -148,11 +142,12 @@ class PatchPass(Pass):
             views = [views[number] for number in order[:most]]
             return function([encode(picture[v]) for v in views], [mask[v] for v in views], index)
 
+        pictures = Pictures(images.in_format(model.preprocessing.pixels), lenient)
         return collect(
-            MaskedPictures(images.for_model(images.classes, model.preprocessing.pixels), lenient),
+            pictures,
             lambda batch: list(map(one, batch["inputs"], batch["labels"], batch["index"])),
             device=device_of(model),
-            batch_size=images.fitting_batch(8),
+            batch_size=pictures.fitting_batch(8),
             workers=self.workers,
         )
 
@@ -171,7 +166,9 @@ class PatchPass(Pass):
 
     def _joined(self, drawn: list[tuple[np.ndarray, ...]]) -> tuple[Tensor, ...]:
         if not any(len(features) for features, _ in drawn):
-            raise SelfsupError(f"{self.bank.name} has no labelled pixel. Try `selfsup check`.")
+            raise SelfsupError(
+                f"{self.bank.masks.name} has no labelled pixel. Try `selfsup check`."
+            )
         return tuple(torch.from_numpy(np.concatenate(column)).float() for column in zip(*drawn))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from selfsup.data.detection.geometry import round_up
-from selfsup.data.segmentation import geometry
+from selfsup.data import geometry
+from selfsup.data.geometry import round_up
 from selfsup.tasks.description import Description
 from selfsup.tasks.pipeline import Frame, Pipeline, Result, Size
 from selfsup.tasks.ports import Signature
@@ -38,7 +38,7 @@ class SegmenterPipeline(Pipeline):
         return geometry.scaled(size, min(wanted, room))
 
     def resize(self, image: np.ndarray) -> np.ndarray:
-        return geometry.resize_picture(image, self.resized_size((image.shape[0], image.shape[1])))
+        return geometry.resize_sharply(image, self.resized_size((image.shape[0], image.shape[1])))
 
     def typical_part(self, image: np.ndarray) -> np.ndarray:
         """The central window, for calibration: at a fixed scale, no pass sees more."""
@@ -52,7 +52,7 @@ class SegmenterPipeline(Pipeline):
         largest = np.max([picture.shape[:2] for picture in pictures], 0).tolist()
         height, width = (round_up(side, self.description.size_divisor) for side in largest)
         size = self.canvas or (height, width)
-        return super().feed([geometry.mirrored_out(picture, size) for picture in pictures])
+        return super().feed([geometry.pad_by_mirroring(picture, size) for picture in pictures])
 
     def finish(self, outputs: Mapping[str, Any], frames: Sequence[Frame]) -> list[Result]:
         """`mask` has the class indices at the picture's own size."""
@@ -67,7 +67,7 @@ def likeliest(scores: np.ndarray, size: Size) -> np.ndarray:
     mask = np.zeros(size, np.min_scalar_type(len(scores) - 1))
     best = np.full(size, -np.inf, np.float32)
     for index, plane in enumerate(scores):
-        plane = geometry.resize_picture(np.asarray(plane[..., None], np.float32), size)[..., 0]
+        plane = geometry.resize_sharply(np.asarray(plane[..., None], np.float32), size)[..., 0]
         np.putmask(mask, plane > best, index)
         np.maximum(best, plane, out=best)
     return mask

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from selfsup.data.segmentation.geometry import checked_scale
+from selfsup.data.geometry import checked_scale
 from selfsup.errors import SelfsupError
 from selfsup.models.model import Model
 from selfsup.ops.distributed import all_reduce_sum

@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from selfsup.data.detection import is_detection_set
+from selfsup.data.dataset import MASKS
 from selfsup.data.formats import with_format
-from selfsup.data.segmentation import SegmentationSplits, is_mask_set
+from selfsup.data.geometry import round_up
+from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
-from selfsup.errors import SelfsupError
+from selfsup.errors import NoTargets, SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
+from selfsup.evaluation.overlap import count_pixels
 from selfsup.registry import TASKS
-from selfsup.tasks.base import Task
+from selfsup.tasks.base import Task, announced
 from selfsup.tasks.description import Description
+from selfsup.tasks.detection.slicing import Slicing
 from selfsup.tasks.graph import Graph, Outputs
+from selfsup.tasks.inference import Prediction
+from selfsup.tasks.loaded import LoadedModel
 from selfsup.tasks.pipeline import Pipeline
-from selfsup.tasks.results import TransferData, Workload
+from selfsup.tasks.results import Example, Workload
 from selfsup.tasks.scored_split import ScoredSplit
-from selfsup.tasks.segmentation import (
-    evaluating,
-    patches,  # noqa: F401 (registers PatchKNN and its pass)
-    predicting,
-    validation,  # noqa: F401 (registers the models and their pass)
-)
+from selfsup.tasks.segmentation import writing
+from selfsup.tasks.segmentation.drawing import overlay
+from selfsup.tasks.segmentation.patches import PatchPass
 from selfsup.tasks.segmentation.pipeline import SegmenterPipeline
+from selfsup.tasks.segmentation.predictor import MaskPredictor, windows_of
+from selfsup.tasks.segmentation.scores import MaskScores, score_masks, window_workload
 
 _LARGEST_DEFAULT_WINDOW = 512
+_EXAMPLE_SIDE = 320
 
 
 class SegmenterGraph(Graph):
@@ -50,22 +57,25 @@ class SegmenterGraph(Graph):
 @TASKS.register_module("segmentation")
 class SegmentationTask(Task):
     kind = "segmenter"
+    targets = MASKS
+    evaluator_task = "masks"
+    passes = {"patches": PatchPass}
+    marker = writing.LEGEND
     monitors = ("mIoU",)
     bench_scores = ("mIoU", "mDice")
     fixed_shapes = False
     any_size = True
 
-    predict = staticmethod(predicting.predict)
-    evaluate = staticmethod(evaluating.evaluate)
-    showcase = staticmethod(evaluating.showcase)
+    write = staticmethod(writing.write)
 
     def open_data(self, data: DataSettings, dataset: Mapping[str, Any]) -> DataSettings:
-        images = SegmentationSplits(data.source, data).training().images
+        if not (images := announced(self.splits(data := self.opened(data))).bank):
+            raise SelfsupError(f"{data.source} has no image with a mask left to train on.")
         side = data.image_size or data.tile
         if side is None:  # a window that holds each image, if they are small
             sizes, scale = images.sample_sizes(), dataset.get("scale")
             longest = sizes.max() * (scale if isinstance(scale, int | float) and scale > 0 else 1)
-            side = min(_LARGEST_DEFAULT_WINDOW, 32 * int(np.ceil(longest / 32)))
+            side = min(_LARGEST_DEFAULT_WINDOW, round_up(int(np.ceil(longest)), 32))
         if isinstance(side, bool) or not isinstance(side, int) or side < 1:
             raise SelfsupError(f"The image size must be a positive whole number, but is {side!r}.")
         return with_format(dataclasses.replace(data, image_size=side, crop_ratio=1.0), images)
@@ -85,23 +95,54 @@ class SegmentationTask(Task):
     def pipeline(self, description: Description) -> type[Pipeline]:
         return SegmenterPipeline
 
+    def predictor(
+        self, model: LoadedModel, *, batch_size: int | None = None, slicing: Slicing | None = None
+    ) -> MaskPredictor:
+        return MaskPredictor(model, slicing, batch_size)
+
+    def prepare(self, model: Description, images: ImageSet, *, metrics: Any = None) -> ImageSet:
+        if any(each.task != self.evaluator_task for each in build_evaluators(metrics or [])):
+            raise SelfsupError(f"These metrics are not for a segmenter: {metrics}.")
+        images.masks.require_polygons()
+        return images.with_targets(images.masks.in_classes(model.classes))
+
+    def keep(self, images: ImageSet, prediction: Prediction) -> np.ndarray:
+        assert prediction.mask is not None
+        return count_pixels(prediction.mask, prediction.result, len(images.classes))
+
+    def score(
+        self,
+        model: Description,
+        images: ImageSet,
+        results: Sequence[np.ndarray],
+        *,
+        metrics: Any = None,
+    ) -> MaskScores:
+        return score_masks(images, results, metrics and build_evaluators(metrics))
+
+    def draw(self, model: Description, picture: np.ndarray, result: Any) -> np.ndarray:
+        return overlay(picture, result, model.classes, _EXAMPLE_SIDE)
+
+    def example(self, model: Description, images: ImageSet, prediction: Prediction) -> Example:
+        shown = images.pixels.picture(prediction.picture)
+        left, right = (self.draw(model, shown, m) for m in (prediction.mask, prediction.result))
+        both = np.hstack([left, np.full_like(left[:, :4], 255), right])
+        return Example(f"{Path(images.path(prediction.number)).name}: true, predicted", both)
+
+    def scored_images(
+        self, model: Description, data: ScoredSplit, **options: Any
+    ) -> tuple[ImageSet, str]:
+        if data.settings.ignore_index == DataSettings.ignore_index:  # an export has no run to ask
+            ignored = model.decoding["ignore_index"]
+            data.settings = dataclasses.replace(data.settings, ignore_index=ignored)
+        return super().scored_images(model, data, **options)
+
     def workload(self, description: Description, data: ScoredSplit, scored: bool) -> Workload:
-        drawn = is_detection_set(data.data) and data.boxes(scored=False).has_masks
-        if not (drawn or is_mask_set(data.data)):
-            return super().workload(description, data, scored)
-        work = evaluating.MaskWorkload(evaluating.true_masks(data, description), description)
-        work.is_scored = scored
-        return work
+        with contextlib.suppress(NoTargets):
+            images, split = self.scored_images(description, data)
+            work = window_workload(images, windows_of(description), split)
+            return work if scored else dataclasses.replace(work, score=None)
+        return super().workload(description, data, scored)
 
     def transfer_metrics(self, model_type: Any) -> tuple[str, ...]:
         return ("mIoU", "mDice", "pixel_accuracy")
-
-    def transfer_data(self, data: DataSettings, split: str | None) -> TransferData:
-        splits = SegmentationSplits(data.source, data)
-        scored, training = splits.open(split), splits.training()
-        if set(scored.paths) & set(training.paths):
-            raise SelfsupError(
-                f"{scored.name} has training images. Choose a --split that is held out."
-            )
-        name = scored.split if scored.source == training.source else "val-data"
-        return TransferData(scored.source, scored.split, name, scored.digest(), training.digest())

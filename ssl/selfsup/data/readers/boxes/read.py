@@ -1,0 +1,64 @@
+"""Recognises a set of boxes in any of its formats, and makes it a Dataset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from selfsup.data.dataset import BOXES, Dataset, LazySplits, split_title
+from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.readers import files
+from selfsup.data.readers.boxes import box_tables, coco, cvat, labelme, voc, yolo
+from selfsup.data.readers.boxes.files import Recognised
+from selfsup.data.readers.lists.stated import checked
+from selfsup.data.readers.texts import Texts
+from selfsup.data.settings import DataSettings
+
+_MOST_WRAPPERS = 8
+
+
+def _find(path: Any, texts: Texts, columns: Any) -> Recognised | None:
+    if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
+        return None
+    finders: list[Callable[[Path, Texts], Recognised | None]] = [
+        *(yolo.find_described, coco.find, voc.find, yolo.find, cvat.find, labelme.find),
+        partial(box_tables.find, stated=checked(columns)),
+    ]
+    with files.listing_once():
+        for _ in range(_MOST_WRAPPERS):
+            for find in finders:
+                if found := find(Path(os.path.abspath(path)), texts):
+                    return found
+            if str(path).lower().endswith(".json"):
+                coco.read(Path(path), texts)  # says what is wrong with it
+            if (path := files.wrapped(os.fspath(path))) is None:
+                break
+    return None
+
+
+def read_boxes(path: Any, settings: DataSettings) -> Dataset | None:
+    """The set in a folder or in one annotation file. Each split is read when it is first used."""
+    texts = Texts.of(settings)
+    if (found := _find(path, texts, settings.columns)) is None:
+        return None
+    notes: list[str] = list(found.notes)
+    used: dict[str, str] = {}
+
+    def read(name: str) -> ImageSet:
+        boxes = replace(found.readers[name](), name=split_title(path, name))
+        notes.extend(note for note in (*boxes.notes, *texts.notes) if note not in notes)
+        used.update(dict.fromkeys(texts.opened, "annotations"))
+        images = FileSet(boxes.paths, max_pixels=settings.max_pixels)
+        images.targets = boxes
+        if boxes.images and boxes.images[0].group is not None:
+            images.groups = np.array([image.group for image in boxes.images])
+        return images
+
+    splits = LazySplits(found.readers, read)
+    return Dataset(f"{found.format} detection set", splits, notes, targets=BOXES, used=used)

@@ -1,0 +1,70 @@
+"""The mask of an image of any size, from overlapping windows.
+
+Each window answers for the pixels that are nearer to its centre than to a neighbour's. So only
+the image and its mask grow with the image, however many classes there are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from selfsup.data.geometry import FIT, Windows
+from selfsup.errors import SelfsupError
+from selfsup.tasks.description import Description
+from selfsup.tasks.detection.slicing import Slicing
+from selfsup.tasks.inference import Predictor
+from selfsup.tasks.loaded import LoadedModel
+
+_BATCH_VALUES = 2**25  # logits in a pass, and about as much again in activations
+
+
+def windows_of(description: Description) -> Windows:
+    """The windows that fill a segmenter's input at its scale."""
+    scale, (height, width) = (description.decoding[key] for key in ("scale", "window"))
+    if scale == FIT:
+        return Windows(None)
+    return Windows((max(1, int(height / scale)), max(1, int(width / scale))))
+
+
+class MaskPredictor(Predictor):
+    """Pictures in, masks of the same sizes out.
+
+    Args:
+        slicing: Replaces the model's window. Only its `size` and `overlap` apply.
+        batch_size: Windows in one pass.
+    """
+
+    def __init__(
+        self, model: LoadedModel, slicing: Slicing | None = None, batch_size: int | None = None
+    ) -> None:
+        self.model, self.windows = model, windows_of(model.description)
+        if slicing is not None:
+            self._use(slicing)
+        values = math.prod(model.pipeline.usual_size) * max(len(model.classes), 32)
+        super().__init__(model, batch_size, usual=max(1, min(8, _BATCH_VALUES // values)))
+
+    def _use(self, slicing: Slicing) -> None:
+        if slicing != Slicing(slicing.size, slicing.overlap, batch_size=slicing.batch_size):
+            raise SelfsupError("A segmenter's slices take only --slice-size and --slice-overlap.")
+        model, size = self.model, (slicing.size, slicing.size)
+        if (own := self.windows.size) is not None and model.pipeline.canvas is not None:
+            size = min(slicing.size, own[0]), min(slicing.size, own[1])
+        elif own is not None:  # a larger slice is not shrunk: the window grows with it
+            side = math.ceil(slicing.size * model.description.decoding["scale"])
+            steps = model.pipeline
+            model.pipeline = type(steps)(steps.signature, model.description, side)
+        self.windows = Windows(size, slicing.overlap)
+
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
+        sizes = [(picture.shape[0], picture.shape[1]) for picture in pictures]
+        pieces = (p[window] for p, s in zip(pictures, sizes) for window, _ in self.windows.cut(s))
+        masks = self._run(pieces)
+        return [self.windows.join(size, masks) for size in sizes]
+
+    def _run(self, pieces: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        while batch := list(islice(pieces, self.batch_size)):
+            yield from (result["mask"] for result in self.model.run(batch))
