@@ -24,7 +24,7 @@ from PIL import Image
 
 import selfsup
 from selfsup.evaluation.linear import LinearProbe
-from selfsup.tasks.classification.cover import Reduction, cover, doubts
+from selfsup.tasks.classification.cover import Reduction, cover, uncertainty
 from selfsup.tasks.classification.heads import Head, fit_head
 from selfsup.tasks.classification.suspects import suspects
 
@@ -157,7 +157,7 @@ def going_on(study: Study, seed: int) -> dict[str, float]:
     order = [row for row, _ in zip(cover(points, points[:0]), range(400))]
     for count in (20, 50, 100, 200):
         known, answers = points[order[:count]], labels[offered[order[:count]]].numpy()
-        unsure = cover(points, known, doubts(points, known, answers, labels_a_class=0))
+        unsure = cover(points, known, uncertainty(points, known, answers, labels_a_class=0))
         more = [row for row, _ in zip(unsure, range(count))]
         found[f"cover_{count}"] = study.probe(offered[order[: 2 * count]].tolist())
         found[f"unsure_{count}"] = study.probe(offered[order[:count] + more].tolist())

@@ -14,7 +14,7 @@ from selfsup import select
 from selfsup.cli.main import main
 from selfsup.errors import SelfsupError
 from selfsup.tasks.classification import cover as covering
-from selfsup.tasks.classification.cover import COPY, Reduction, cover, doubts
+from selfsup.tasks.classification.cover import COPY, Reduction, cover, uncertainty
 from tests.tiny import write_classes, write_splits
 
 WEIGHTS = "random:convnet"
@@ -85,9 +85,9 @@ def test_doubt_lies_between_classes_and_needs_enough_labels(several):
     points, labels = clusters([10, 10])
     labels = (F.one_hot(labels) if several else labels).numpy()
     asked = F.normalize(torch.eye(32)[0] + torch.tensor([[0.0], [1.0]]) * torch.eye(32)[1])
-    inside, between = doubts(asked, points, labels)
+    inside, between = uncertainty(asked, points, labels)
     assert inside < 0.2 and between > 0.7
-    assert doubts(asked, points[7:13], labels[7:13]) is None
+    assert uncertainty(asked, points[7:13], labels[7:13]) is None
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_going_on_from_a_filled_table(pool, filled, caplog):
     done = fill("picks.csv", filled)[:filled]
     more = select(WEIGHTS, pool, 36 - filled, labelled="picks.csv", out="more.txt")
     assert len({*more, *done}) == 36
-    assert f"Going on from {filled} images, to ones that a probe" in caplog.text
+    assert f"Going on from {filled} images, to pick ones that a probe" in caplog.text
     before = Path("picks.csv").read_bytes()
     with pytest.raises(SelfsupError, match="may hold labels"):
         select(WEIGHTS, pool, 3, out="picks.txt")

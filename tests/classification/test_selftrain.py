@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import selfsup
 from selfsup.errors import SelfsupError
 from selfsup.tasks.classification import spreading
-from selfsup.tasks.classification.spreading import first_opinions, neighbours, spread, surest
+from selfsup.tasks.classification.spreading import neighbours, probe_probabilities, spread, surest
 from tests.processes import on_processes
 from tests.tiny import assert_same_state, last_checkpoint, write_classes
 
@@ -44,7 +44,9 @@ def test_unequal_classes_keep_their_sizes_and_strangers_are_left_out():
     truth = torch.cat([torch.arange(3).repeat(5), torch.repeat_interleave(sizes)])
     features = torch.eye(32)[truth] + 0.2 * torch.randn(len(truth), 32)
     labels, truth = truth[:15], truth[15:]
-    chances = spread(neighbours(features, 10), first_opinions(features, labels, 3), labels, 0.85)
+    chances = spread(
+        neighbours(features, 10), probe_probabilities(features, labels, 3), labels, 0.85
+    )
     said, known = chances[15:].argmax(1), truth < 3
     assert (said == truth)[known].float().mean() > 0.95
     assert said[known].bincount().tolist() == pytest.approx([500, 80, 20], rel=0.4)

@@ -39,41 +39,67 @@ def run(values, key="knn_top1", summary=None, **last):
     ("content", "outcome", "words"),
     [
         (scored(right(60, 80, 100, 140, 180)), "better", "longer run may gain"),
-        (
-            scored(right(140, 150)),
-            "better",
-            "+5 (95% interval +1.8 to +8.2, paired over 200 images",
-        ),
+        (scored(right(140, 150)), "better", "rose from 70% to 75% on 200 labels"),
+        (scored(right(140, 150)), "better", "5 points (95% interval: 1.8 to 8.2)"),
+        (scored(right(150, 140)), "worse", "5 points (95% interval: 1.8 to 8.2)"),
         (scored(right(60, 180, 100)), "better", "Use best.pth"),
         (scored(right(140, 180, 141)), "cannot tell", "Use best.pth"),
-        (scored(right(140, 144, 141)), "cannot tell", "and so optimistic"),
-        (scored(right(4, 5, 4, of=5)), "cannot tell", "more labelled images"),
-        (scored(right(7000, 7002, of=10_000)), "cannot tell", "Any change is under 2"),
+        (scored(right(140, 144, 141)), "cannot tell", "is partly luck"),
+        (scored(right(4, 5, 4, of=5)), "cannot tell", "stayed at 80%, but 5 labels are too few"),
+        (scored(right(7000, 7002, of=10_000)), "cannot tell", "Any real change is under 2 points"),
         (scored(right(140, 118), weights="timm:x"), "worse", "Keep the weights that you started"),
         (scored(right(140, 118)), "worse", "Train longer"),
         (scored(right(140, 118), weights="random:convnet"), "worse", "Train longer"),
-        (scored(right(140, 141), np.arange(200) // 5), "cannot tell", "paired over 40 groups"),
-        (scored(right(20, 180), np.zeros(200)), "cannot tell", "within the noise"),
+        (scored(right(140, 141), np.arange(200) // 5), "cannot tell", "Any real change is under 2"),
+        (scored(right(20, 180), np.zeros(200)), "cannot tell", "may be chance"),
         (run([30, 40, 41], spread=1e-5), "worse", "Collapsed"),
         (run([30, 40, None], rankme=None), "worse", "Collapsed"),
         (run([9, 20, 1.0], "rankme"), "worse", "Collapsed"),
         (run([9, 20, 40, 80], "rankme"), "cannot tell", "selfsup select"),
-        (run([3, 2, 1], "a/e", {"monitor": "a/e", "rule": "min"}), "cannot tell", "no interval"),
-        (run([9, 20], "rankme", {"monitor": "rankme"}, knn_top1=50), "cannot tell", "knn_top1 is"),
+        (
+            run([3, 2, 1], "a/e", {"monitor": "a/e", "rule": "min"}),
+            "cannot tell",
+            "no confidence interval",
+        ),
+        (
+            run([9, 20], "rankme", {"monitor": "rankme"}, knn_top1=50),
+            "cannot tell",
+            "(knn_top1) is",
+        ),
         (run([10.1, 90.3], "head0_top1"), "better", "selfsup transfer"),
         (run([7, 7], "head0_top1", probe_top1=7, selftrain_top1=5), "cannot tell", "is kept"),
-        (scored(right(1, 0, of=2)), "cannot tell", "interval -100.0 to +100.0"),
+        (scored(right(1, 0, of=2)), "cannot tell", "fell from 50% to 0%"),
         (run([30]), "cannot tell", "No verdict"),
         # Release 0.1 logged bare accuracies.
-        (run([80.0, 100.0, 80.0]), "cannot tell", "unpaired"),
-        (run([67.7, 63.25, 56.65]), "worse", "unpaired"),
-        (run([100 * 50 / 173, 100 * 99 / 173], class_top1_spread=0), "better", "unpaired"),
+        (run([80.0, 100.0, 80.0]), "cannot tell", "Compare this run with its initial.pth"),
+        (run([67.7, 63.25, 56.65]), "worse", "to 56.6%. The change"),
+        (
+            run([100 * 50 / 173, 100 * 99 / 173], class_top1_spread=0),
+            "better",
+            "to 57.2%. The change",
+        ),
     ],
 )
 def test_verdicts(content, outcome, words):
     verdict = judge(content)
     assert verdict.outcome == outcome and words in str(verdict)
     assert ("better" in str(verdict).lower()) == (outcome == "better")
+
+
+def test_a_doubtful_gain_is_told_in_two_plain_sentences():
+    before, after = np.arange(100) < 77, (np.arange(100) >= 4) & (np.arange(100) < 86)
+    verdict = judge(scored([before, after]))
+    assert verdict.explanation == (
+        "Nearest-neighbour accuracy (knn_top1) rose from 77% to 82%, but 100 labels are too few "
+        f"to be sure. About {verdict.labels_needed} would settle it."
+    )
+
+
+def test_a_gain_counts_groups_and_its_interval_stays_on_the_scale():
+    assert judge(scored(right(140, 141), np.arange(200) // 5)).gain.units == 40
+    assert "40 labelled groups" in str(judge(scored(right(140, 146), np.arange(200) // 5)))
+    gain = judge(scored(right(1, 0, of=2))).gain
+    assert (gain.low, gain.high) == (-100, 100)
 
 
 @pytest.mark.parametrize(("images", "size"), [(30, 1), (300, 1), (300, 15)])

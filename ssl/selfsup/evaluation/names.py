@@ -133,6 +133,12 @@ def with_key(key: str) -> str:
     return key if words == key else f"{words} ({key})"
 
 
+def heading(key: str) -> str:
+    """`with_key` for the start of a sentence or a title. A bare key keeps its spelling."""
+    text = with_key(key)
+    return text[0].upper() + text[1:] if _look_up(key.removeprefix("val/")) else text
+
+
 def unit(key: str) -> str:
     """`%` for a percentage, and otherwise nothing."""
     found = _look_up(key.rpartition("/")[2])

@@ -30,11 +30,11 @@ def render(search: Search, key: str, gains: Mapping[str, Difference]) -> str:
         return [name, minutes, *(names.shown(each.scores, score) for score in keys), change]
 
     caption = (
-        f"All are scored on the same labelled images, with 95% intervals. They are chosen by "
-        f"{key}, the least noisy score. Since these labels chose the winner, its scores are a "
-        "little optimistic."
+        "All candidates are scored on the same labelled images, with 95% intervals in brackets. "
+        f"They are ranked by {names.in_words(key)}, which has the least noise. The winner's scores "
+        "are a little too high, because the same labels chose it."
     )
-    head = ["Candidate", "Minutes", *keys, f"{key} against the start"]
+    head = ["Candidate", "Minutes", *map(names.heading, keys), f"Gain in {names.in_words(key)}"]
     repeat = tag("div.card", tag("code", winner.command, style="overflow-wrap:anywhere"))
     body = [
         section(f"The winner: {winner.name}", None, tag("div.card", tag("p", search.reason))),

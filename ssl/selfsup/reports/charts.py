@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
+from selfsup.evaluation import names
 from selfsup.reports.content import Point
 from selfsup.reports.markup import Markup, number, tag
 
@@ -57,15 +58,15 @@ def _thinned(points: Sequence[Point]) -> list[tuple[float, float]]:
     return [tuple(part.mean(0)) for part in np.array_split(pairs, min(len(pairs), _MOST_POINTS))]
 
 
+def _corners(pairs: Iterable[tuple[float, float]], x: Axis, y: Axis) -> str:
+    return " ".join(f"{x.percent(a):g},{100 - y.percent(b):g}" for a, b in pairs)
+
+
 def _strokes(line: Line, x: Axis, y: Axis) -> list[Markup]:
     """The line, broken where a value is NaN."""
     pieces = groupby(_thinned(line.points), key=lambda pair: math.isnan(pair[1]))
     return [
-        tag(
-            "polyline",
-            points=" ".join(f"{x.percent(a):g},{100 - y.percent(b):g}" for a, b in piece),
-            style=f"stroke:{line.colour}",
-        )
+        tag("polyline", points=_corners(piece, x, y), style=f"stroke:{line.colour}")
         for missing, piece in pieces
         if not missing
     ]
@@ -78,8 +79,7 @@ def _band(line: Line, key: str, x: Axis, y: Axis) -> Markup | None:
     band = band[:: len(band) // _MOST_POINTS + 1]
     outline = [(epoch, low) for epoch, low, _ in band]
     outline += [(epoch, high) for epoch, _, high in reversed(band)]
-    corners = " ".join(f"{x.percent(a):g},{100 - y.percent(b):g}" for a, b in outline)
-    return tag("polygon.band", points=corners, style=f"color:{line.colour}")
+    return tag("polygon.band", points=_corners(outline, x, y), style=f"color:{line.colour}")
 
 
 def _dots(line: Line, x: Axis, y: Axis) -> list[Markup]:
@@ -99,14 +99,16 @@ def _dots(line: Line, x: Axis, y: Axis) -> list[Markup]:
     ]
 
 
-def line_chart(title: str, lines: Sequence[Line], last_epoch: float) -> Markup:
+def line_chart(key: str, lines: Sequence[Line], last_epoch: float) -> Markup:
     lines = [line for line in lines if line.points]
     values = [p.value for line in lines for p in line.points if not math.isnan(p.value)]
     latest = [tag("b", number(n.points[-1].value), style=f"color:{n.colour}") for n in lines[:4]]
-    heading = tag("figcaption", tag("span", title), latest)
+    words = names.in_words(key.removeprefix("train/"))
+    title = words if key.endswith(words) else words[0].upper() + words[1:]
+    heading = tag("figcaption", tag("span", title, tag("small", key)), latest)
     if not values:
         return tag("figure.card", heading, tag("p.caption", "No finite values."))
-    values += [end for line in lines for _, *ends in line.band(title) for end in ends]
+    values += [end for line in lines for _, *ends in line.band(key) for end in ends]
     x, y = Axis(0, last_epoch or 1), Axis.around(values)
     marks = []
     for tick in y.ticks():
@@ -118,7 +120,7 @@ def line_chart(title: str, lines: Sequence[Line], last_epoch: float) -> Markup:
         marks.append(tag("text", f"{tick:,.6g}", x=left, y="100%", dy=17, text_anchor="middle"))
     marks.append(tag("text", "epoch", x="50%", y="100%", dy=32, text_anchor="middle"))
     strokes = [_strokes(line, x, y) for line in lines]
-    bands = [_band(line, title, x, y) for line in lines]
+    bands = [_band(line, key, x, y) for line in lines]
     stretched = tag("svg", bands, strokes, viewBox="0 0 100 100", preserveAspectRatio="none")
     dots = [_dots(line, x, y) for line in lines]
     plot = tag("svg", marks, stretched, dots, role="img", aria_label=f"{title} by epoch")

@@ -32,7 +32,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Embedding:
-    """What one checkpoint makes of a run's samples.
+    """The neighbours and the map of a run's samples under one checkpoint.
 
     Attributes:
         neighbours: (rows, k) sample numbers, nearest to each of the first samples.
@@ -80,7 +80,7 @@ class RunContent:
 
     Attributes:
         views: One strip for each training image: the image, and then its views.
-        patches: Strips too: an image, and then its patch features as colours.
+        patches: One strip for each image: the image, and then its patch features as colours.
         notes: Why some part is missing.
     """
 

@@ -28,16 +28,16 @@ def _strips(title: str, caption: str, strips: list[np.ndarray]) -> Markup | None
 
 def views(run: RunContent) -> Markup | None:
     caption = (
-        "Training images, each followed by its views. The model learns to ignore what differs "
-        "between views, so whatever matters in your images should survive in them."
+        "Training images, each followed by its augmented views. The model learns to ignore what "
+        "differs between views, so check that what matters in your images is still visible."
     )
     return _strips("Augmented views", caption, run.views)
 
 
 def patches(run: RunContent) -> Markup | None:
     caption = (
-        "Each image, then the first three principal components of its patch features as colours, "
-        "before and after training. Parts that mean the same should share a colour."
+        "Each image is followed by its patch features before and after training, with their three "
+        "principal components as colours. Parts of the same kind should have the same colour."
     )
     return _strips("Patch features", caption, run.patches)
 
@@ -58,9 +58,9 @@ def _neighbour_rows(run: RunContent, embedding: Embedding) -> Markup:
 def neighbours(run: RunContent) -> Markup | None:
     if not run.embeddings:
         return None
-    caption = f"The image on the left, then its nearest among {len(run.samples):,} sampled images."
+    caption = f"Each row shows an image and the most similar of {len(run.samples):,} sampled ones."
     if run.samples[0].label is not None:
-        caption += " Green is the same class and red another."
+        caption += " Green marks the same class, and red a different one."
     panels = [_neighbour_rows(run, embedding) for embedding in run.embeddings]
     return section("Nearest neighbours", caption, tag("div.pair", panels))
 
@@ -107,7 +107,8 @@ def feature_map(run: RunContent) -> Markup | None:
     common = sorted(label for label, _ in counts.most_common(_COLOURED_CLASSES))
     shades: dict[str | None, str] = {label: colour(n) for n, label in enumerate(common)}
     legend = [swatch(shade, label) for label, shade in shades.items()]
-    legend += [swatch("var(--faint)", "other classes")] * (len(counts) > len(common))
+    if len(counts) > len(common):
+        legend.append(swatch("var(--faint)", "other classes"))
     panels = []
     for embedding in run.embeddings:
         places = _percentages(embedding.positions)
@@ -116,7 +117,7 @@ def feature_map(run: RunContent) -> Markup | None:
     return section(
         "Map of the embeddings",
         f"{len(mapped):,} images, placed so that similar features lie close together. "
-        "Distances between far groups mean little.",
+        "The distances between clusters mean little.",
         tag("div.legend", legend) if legend else None,
         tag("div.pair", panels),
     )
@@ -150,7 +151,7 @@ def predictions(run: RunContent) -> Markup | None:
         "Predictions",
         "The last checkpoint's most confident boxes on validation images, with their scores."
         if labels
-        else "What the last checkpoint makes of some validation images.",
+        else "The last checkpoint's predictions for some validation images.",
         tag("div.legend", [swatch(shade, label) for label, shade in shades.items()]),
         tag(
             "div.grid.tiles" if small else "div.grid",

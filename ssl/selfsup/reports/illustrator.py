@@ -1,4 +1,4 @@
-"""What a report needs a run's images and checkpoints for."""
+"""Makes a report's pictures from a run's images and checkpoints."""
 
 from __future__ import annotations
 
@@ -153,8 +153,8 @@ class Illustrator:
             scored = held_out if saw_labels else len(samples)
             scores = [_accuracy_by_class(rows, samples, scored) for rows in features.values()]
             caption = (
-                f"kNN accuracy in percent of {scored:,} images, each judged by the rest of a "
-                f"sample of {len(samples):,}: a rough guide. The PerClass evaluator is exact."
+                f"Nearest-neighbour accuracy in percent, estimated for {scored:,} images from a "
+                f"sample of {len(samples):,}. For exact scores, use the PerClass evaluator."
             )
             self.content.class_scores = ClassChart(caption, 100, *reversed(scores))
 

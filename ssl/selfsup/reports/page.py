@@ -49,7 +49,7 @@ def document(title: str, body: Any) -> str:
 
 
 def fragment(folder: str | os.PathLike[str]) -> str:
-    """A run's verdict and main curve, to go inside another page. Its styles touch nothing else."""
+    """A run's verdict and main curve, to go inside another page. Its styles affect nothing else."""
     run = read_run(folder)
     verdict = judge(run)
     keys = [key for key in (run.monitor, "train/loss") if key and run.series(key)]
@@ -70,10 +70,10 @@ def _encodable(text: str) -> str:
 
 def _facts(run: RunContent, verdict: Verdict) -> dict[str, str]:
     facts = {}
-    if verdict.start is not None:
-        facts[f"Start {verdict.monitor}"] = number(verdict.start)
-    if verdict.last is not None:
-        facts[f"Last {verdict.monitor}"] = number(verdict.last)
+    for when, score in (("Start", verdict.start), ("End", verdict.last)):
+        if score is not None:
+            key = str(verdict.monitor)
+            facts[f"{when}: {names.in_words(key)}"] = number(score) + names.unit(key)
     if verdict.gain and verdict.gain.margin() < verdict.gain.full:
         facts["Change"] = f"{verdict.gain.value:+.3g} ± {verdict.gain.margin():.2g}"
     if verdict.best and not names.is_label_free(str(verdict.monitor)):
@@ -93,11 +93,8 @@ def _setup(run: RunContent) -> str:
         backbone = backbone.get("name", backbone.get("type"))
     data = run.config.get("data") or {}
     source = data.get("source")
-    parts = [
-        model.get("type"),
-        backbone,
-        source.get("type") if isinstance(source, dict) else source,
-    ]
+    source = source.get("type") if isinstance(source, dict) else source
+    parts = [model.get("type"), backbone, source]
     parts += [f"{data['image_size']} px"] if data.get("image_size") else []
     parts += [f"epoch {run.rows[-1]['epoch']}, step {run.rows[-1]['iter']:,}"] if run.rows else []
     return " · ".join(str(part) for part in [*parts, run.summary.get("status")] if part)
@@ -115,7 +112,7 @@ def _verdict(run: RunContent, verdict: Verdict) -> Markup:
 
 
 def _comparison(runs: Sequence[RunContent], verdicts: Sequence[Verdict]) -> list[Any]:
-    """A table and curves for each set of validation images, since only those scores compare."""
+    """A table and curves for each validation set, since scores compare only within one."""
     sets: dict[str, list[int]] = {}
     for index, run in enumerate(runs):
         sets.setdefault(run.scored_on, []).append(index)
@@ -151,9 +148,8 @@ def _charts(
 
     def line(n: int, key: str) -> Line:
         ringed = key == runs[n].monitor and not names.is_label_free(key)
-        return Line(
-            runs[n].name, colour(n), runs[n].series(key), verdicts[n].best if ringed else None
-        )
+        best = verdicts[n].best if ringed else None
+        return Line(runs[n].name, colour(n), runs[n].series(key), best)
 
     return [line_chart(key, [line(n, key) for n in chosen], end) for key in keys]
 
@@ -161,10 +157,8 @@ def _charts(
 def _curves(
     runs: Sequence[RunContent], verdicts: Sequence[Verdict], chosen: list[int]
 ) -> Markup | None:
-    logged = (
-        key for n in chosen for prefix in ("val/", "train/") for key in runs[n].logged(prefix)
-    )
-    keys = list(dict.fromkeys(logged))
+    logged = (runs[n].logged(prefix) for n in chosen for prefix in ("val/", "train/"))
+    keys = list(dict.fromkeys(key for some in logged for key in some))
     if not keys:
         return None
     monitors = {runs[n].monitor for n in chosen}
@@ -175,16 +169,15 @@ def _curves(
 
     charts = _charts(runs, verdicts, chosen, sorted(keys, key=importance))
     rest = charts[_OPEN_CHARTS:]
+    folded = tag("details", tag("summary", f"{len(rest)} more"), tag("div.grid", rest))
     legend = [swatch(colour(n), runs[n].name) for n in chosen]
     return section(
         "Curves",
-        "Epoch 0 is before training. A band is a 95% interval. A ring marks the best validation, "
-        "whose score is partly luck.",
+        "Epoch 0 is before training. Shaded bands are 95% confidence intervals. A ring marks the "
+        "best validation, whose score is partly luck.",
         tag("div.legend", legend) if len(runs) > 1 else None,
         tag("div.grid", charts[:_OPEN_CHARTS]),
-        tag("details", tag("summary", f"{len(rest)} more"), tag("div.grid", rest))
-        if rest
-        else None,
+        folded if rest else None,
     )
 
 

@@ -11,8 +11,8 @@ from selfsup.reports.content import RunContent
 from selfsup.reports.markup import Markup, colour, number, section, swatch, table, tag
 from selfsup.storage.flat import flatten
 
-_EACH_END = 15
-_STARVED = 0.2
+_EACH_END = 15  # the worst and the best classes shown, when there are many
+_LONG_WAIT = 0.2  # of the time
 
 
 def class_scores(run: RunContent) -> Markup | None:
@@ -32,9 +32,11 @@ def class_scores(run: RunContent) -> Markup | None:
         between = rows[_EACH_END:-_EACH_END]
         folded = tag("details", tag("summary", f"{len(between):,} more classes"), between)
         rows[_EACH_END:-_EACH_END] = [folded]
-    tick = " The tick is the score before training." if scores.before else ""
+    tick = " The vertical mark is the score before training." if scores.before else ""
     return section(
-        "Per-class scores", f"{scores.caption} Worst first.{tick}", tag("div.card", rows)
+        "Per-class scores",
+        f"{scores.caption} The worst class comes first.{tick}",
+        tag("div.card", rows),
     )
 
 
@@ -44,7 +46,7 @@ def mean_of(run: RunContent, key: str) -> float | None:
 
 
 def seconds_spent(run: RunContent) -> dict[str, float]:
-    """By activity: from run.json, or as far as the metrics tell for a run that was killed."""
+    """By activity. Without run.json, they are estimated from metrics.jsonl."""
     if recorded := run.summary.get("seconds"):
         return {key.replace("_", " "): value for key, value in recorded.items() if value > 0}
     total = max((point.value for point in run.series("time")), default=0.0)
@@ -75,8 +77,8 @@ def time_spent(run: RunContent) -> Markup | None:
         )
         legend.append(swatch(colour(index), f"{activity} {clock(seconds)} ({share:.0%})"))
     caption = f"{clock(total)} in all."
-    if (waiting := mean_of(run, "train/data_wait") or 0) > _STARVED:
-        caption += f" Steps waited for data {waiting:.0%} of the time: try more --workers."
+    if (waiting := mean_of(run, "train/data_wait") or 0) > _LONG_WAIT:
+        caption += f" Training waited for data {waiting:.0%} of the time. Try more --workers."
     bar = tag("div.card", tag("div.stack", parts), tag("div.legend", legend))
     return section("Where the time went", caption, bar)
 

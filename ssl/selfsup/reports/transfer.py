@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.evaluation.names import heading
 from selfsup.evaluation.outcomes import Measured
 from selfsup.evaluation.significance import against
 from selfsup.storage.atomic import atomic_path, write_json
@@ -26,7 +27,7 @@ class Row:
         runs: All scores of each seed's run; `mean` and `std` are of the compared metric.
         difference: From the random start of the same architecture.
         margin: Half the width of the difference's 95% interval, over seeds and scored images.
-        start: The row of the weights that this run began with. The last three compare with it.
+        start: The name of the row that this run began from. `start_*` compare with that row.
     """
 
     name: str
@@ -60,7 +61,8 @@ class Comparison:
         series: dict[str, dict[float, list[float]]] = {}
         for row in rows:
             series.setdefault(row.name, {})[row.fraction] = [scores[metric] for scores in row.runs]
-        plot_transfer(series, f"{metric} on {self.split}", self.work_dir / "transfer.png")
+        label = f"{heading(metric)} on {self.split}"
+        plot_transfer(series, label, self.work_dir / "transfer.png")
 
 
 def rows_of(

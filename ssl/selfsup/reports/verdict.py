@@ -1,13 +1,12 @@
-"""What a run's validation scores allow one to say, and no more.
+"""Whether a run helped, judged from its validation scores.
 
-The verdict is on the last weights, which a run folder stands for. That is one test, fixed in
-advance, and it errs towards "better" 2.5% of the time. A claim for the best epoch has another 2.5%,
-shared among all the epochs that it was picked from.
+The verdict compares the last weights with the first. That is one test, fixed in advance, which
+wrongly says "better" 2.5% of the time. Advice to use the best epoch has another 2.5%, shared among
+all the epochs that it was picked from.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import re
@@ -39,9 +38,9 @@ class Verdict:
         best: The validation with the best score, which is partly luck.
         outcome: `better`, `worse` or `cannot tell`.
         monitor: The score that `start` and `last` are values of.
-        gain: `last` less `start`, with its standard `error` and its interval, `low` to `high`.
-        labels_needed: About how many labelled images, or groups, would tell, where these cannot.
-        use_best: Whether there is evidence that best.pth serves where the last weights do not.
+        gain: `last` minus `start`, with its standard `error` and its interval, `low` to `high`.
+        labels_needed: If there are too few labelled images or groups, about how many would do.
+        use_best: Whether best.pth is the better choice, even allowing for luck.
     """
 
     headline: str
@@ -70,55 +69,56 @@ def judge(run: RunContent) -> Verdict:
         advice = 'The run was never validated. Add dict(type="ValidateHook") to custom_hooks.'
         return Verdict("No verdict", "neutral", advice)
     key = run.monitor
-    if names.is_label_free(key):  # labels tell more, even where best.pth does not follow them
+    if names.is_label_free(key):  # prefer a score from labels, even if best.pth ignores it
         key = min(run.logged("val/"), key=names.importance)
     curve = _Curve(run, key)
-    name, start, last = curve.name, curve.start, curve.last
-    facts: dict[str, Any] = dict(best=curve.best, monitor=name, last=last.value)
-    facts["start"] = start and start.value
-    if collapse := _collapse(run, curve):
-        return Verdict("Collapsed", "bad", collapse, outcome=WORSE, **facts)
+    start, last = curve.start, curve.last
+
+    def verdict(headline: str, *sentences: str, outcome: str = CANNOT_TELL, **more: Any) -> Verdict:
+        tone = {BETTER: "good", WORSE: "bad", CANNOT_TELL: "neutral"}[outcome]
+        text, first = " ".join(filter(None, sentences)), start and start.value
+        return Verdict(
+            headline, tone, text, curve.best, outcome, curve.name, first, last.value, **more
+        )
+
+    if collapse := _collapse(run):
+        return verdict("Collapsed", collapse, outcome=WORSE)
     if math.isnan(last.value):
-        return Verdict("No verdict", "neutral", f"The last {name} is not a number.", **facts)
-    if names.is_label_free(name):
-        return Verdict("Cannot tell without labels", "neutral", _unlabelled(run, curve), **facts)
-    head = ""
-    if names.is_of_a_head(name):
-        head = "Whether pretraining helped this head is a question for `selfsup transfer`."
+        return verdict("No verdict", f"The last {names.with_key(key)} is not a number.")
+    if names.is_label_free(key):
+        return verdict("Cannot tell without labels", _without_labels(run, curve))
+    change, peak, caveat = curve.change(), _peak(curve), ""
+    if names.is_of_a_head(key):
+        caveat = "To see whether pretraining helped this model, run `selfsup transfer`."
     probe, own = (last.row.get(f"val/{kind}_top1") for kind in ("probe", "selftrain"))
     if probe is not None and own is not None:
-        head = "The start is a linear probe on the same labels."
+        caveat = "The start is a linear probe on the same labels."
         if probe > own:
-            story = f"Self-training scored {number(own)} and a linear probe on the same labels"
-            story += f" {number(probe)}, so this run holds the probe."
-            return Verdict("The probe is kept", "neutral", story, **facts)
+            return verdict(
+                "The probe is kept",
+                f"Self-training reached an accuracy of {_short(own)}%, but a linear probe on the "
+                f"same labels reached {_short(probe)}%, so this run holds the probe.",
+            )
     if start is None or start is last:
-        why = "Nothing was scored before training" if start is None else "That is before training"
-        story = f"{name} is {curve.shown(last)}. {why}, so there is no start to compare with."
-        return Verdict("No verdict", "neutral", _joined(story, _peak(curve), head), **facts)
-    story = f"{name} went from {number(start.value)} to {curve.shown(last)}"
-    gain = facts["gain"] = curve.difference(last, start)
+        when = "before" if start is None else "after"
+        why = f"Nothing was scored {when} training, so there is nothing to compare it with."
+        return verdict("No verdict", f"{change}.", why, peak, caveat)
+    gain = curve.difference(last, start)
     if gain is None:
-        story += ". This score has no interval, so that may be noise."
-        return Verdict("Cannot tell", "neutral", _joined(story, _peak(curve)), **facts)
+        why = "This score has no confidence interval, so any change may be chance."
+        return verdict("Cannot tell", f"{change}.", why, peak)
 
-    story += f": {_signed(gain.value)}"
-    if math.isfinite(gain.margin()):
-        how = f"paired over {gain.units:,} {curve.unit}" if curve.is_paired(last) else "unpaired"
-        story += f" (95% interval {_signed(gain.low)} to {_signed(gain.high)}, {how})"
-    facts["use_best"] = use_best = curve.best_is_safer()
-    peak = _peak(curve)
+    found: dict[str, Any] = {"gain": gain, "use_best": curve.best_is_safer()}
     if curve.beats(last, start):
-        rising = curve.is_rising() and not use_best
-        longer = "It still rose in the last third, so a longer run may gain more." if rising else ""
-        text = _joined(f"{story}, {_sureness(gain)}.", longer, peak, head)
-        return Verdict("Better than the start", "good", text, outcome=BETTER, **facts)
+        rising = curve.is_rising() and not found["use_best"]
+        longer = "It kept improving, so a longer run may gain more." if rising else ""
+        text = [_evidence(curve, gain), longer, peak, caveat]
+        return verdict("Better than the start", *text, outcome=BETTER, **found)
     if curve.beats(start, last):
-        text = _joined(f"{story}, {_sureness(gain)}.", peak, _remedy(run, curve, use_best))
-        return Verdict("Worse than the start", "bad", text, outcome=WORSE, **facts)
-    needed, advice = _more_labels(curve, gain)
-    text = _joined(f"{story}, which is within the noise.", advice, peak, head)
-    return Verdict("Cannot tell", "neutral", text, labels_needed=needed, **facts)
+        text = [_evidence(curve, gain), peak, _remedy(run, curve, found["use_best"])]
+        return verdict("Worse than the start", *text, outcome=WORSE, **found)
+    needed, doubt = _doubt(curve, gain)
+    return verdict("Cannot tell", doubt, peak, caveat, labels_needed=needed, **found)
 
 
 class _Curve:
@@ -126,24 +126,20 @@ class _Curve:
 
     def __init__(self, run: RunContent, key: str) -> None:
         self.key, self.name = key, key.removeprefix("val/")
-        self.picks = key == run.monitor  # best.pth
-        self.sign = -1 if self.picks and run.summary.get("rule") in ("min", "less") else 1
+        self.chooses_best = key == run.monitor
+        self.sign = -1 if self.chooses_best and run.summary.get("rule") in ("min", "less") else 1
         points = run.series(key)
         self.points = [point for point in points if not math.isnan(point.value)]
         self.last = points[-1]
         self.start = next((point for point in self.points[:1] if not point.row["iter"]), None)
         self.best = max(self.points, key=lambda point: self.sign * point.value, default=None)
         self.tries = max(1, len(self.points) - 1)
-        self.unit = "groups" if f"{key}_images" in self.last.row else "images"
-        self.count = None
+        self.labels = "labelled groups" if f"{key}_images" in self.last.row else "labels"
+        self.count = None  # of the scored images, for a run that logged no intervals
         if _ACCURACY.fullmatch(self.name) and f"{key}_low" not in self.last.row:
             self.count = _fewest_images([point.value for point in self.points])
-
-    @functools.cached_property
-    def full(self) -> float:
-        """A detector's scores are shares, and the others percentages."""
-        highest = max((self.interval(point) or (0, 0))[1] for point in self.points)
-        return 100 if highest > 1 or _ACCURACY.fullmatch(self.name) else 1
+        highest = max(((self.interval(point) or (0, 0))[1] for point in self.points), default=0)
+        self.full = 100 if names.unit(key) or highest > 1 else 1  # a user's score may be either
 
     def interval(self, point: Point) -> tuple[float, float] | None:
         if self.count and not point.interval(self.key):
@@ -152,15 +148,30 @@ class _Curve:
             ).interval()
         return point.interval(self.key)
 
-    def shown(self, point: Point) -> str:
-        ends = point.interval(self.key)
-        return number(point.value) + (f" ({number(ends[0])} to {number(ends[1])})" if ends else "")
+    def shown(self, value: float) -> str:
+        return _short(value) + names.unit(self.key)
+
+    def points_of(self, size: float) -> str:
+        """A change of this size, in words."""
+        return _short(size) + (" points" if self.full == 100 else "")
+
+    def change(self) -> str:
+        """A clause such as `Mean IoU (mIoU) rose from 70% to 75%`."""
+        name, first, last = names.heading(self.key), self.start, self.last
+        if first is None or first is last:
+            ends = last.interval(self.key)
+            interval = f" (95% interval: {' to '.join(map(self.shown, ends))})" if ends else ""
+            return f"{name} is {self.shown(last.value)}{interval}"
+        before, after = self.shown(first.value), self.shown(last.value)
+        if before == after:
+            return f"{name} stayed at {after}"
+        return f"{name} {'rose' if last.value > first.value else 'fell'} from {before} to {after}"
 
     def is_paired(self, point: Point) -> bool:
         return all(point.row.get(f"{self.key}_{end}") is not None for end in ("gain", "units"))
 
     def difference(self, first: Point, second: Point) -> Difference | None:
-        """Image by image where one is the start. Else as if independent, which is cautious."""
+        """Paired if one of the two is the start. Otherwise as if independent, which is cautious."""
         value = first.value - second.value
         for one, other in ((first, second), (second, first)):
             if other is self.start and self.is_paired(one):
@@ -171,7 +182,7 @@ class _Curve:
         above, below = self.interval(upper), self.interval(lower)
         if above is None or below is None:
             return None
-        # Newcombe's interval: the arms that face each other.
+        # Newcombe's method, from the halves of the two intervals that face each other.
         error = math.hypot(upper.value - above[0], below[1] - lower.value) / 1.96
         return Difference(value, error, self.count or _MOST_IMAGES, self.full)
 
@@ -180,10 +191,10 @@ class _Curve:
         return found is not None and self.sign * found.value > found.margin(tries)
 
     def best_is_safer(self) -> bool:
-        if self.best is self.start or not self.picks:
+        if self.best is self.start or not self.chooses_best:
             return False
-        alone = not self.beats(self.last, self.start)
-        return self.beats(self.best, self.start if alone else self.last, self.tries)
+        to_beat = self.last if self.beats(self.last, self.start) else self.start
+        return self.beats(self.best, to_beat, self.tries)
 
     def is_rising(self) -> bool:
         early = [point for point in self.points[1:] if point.epoch <= self.last.epoch * 2 / 3]
@@ -197,10 +208,10 @@ def _fewest_images(percentages: Sequence[float]) -> int | None:
     return count if count <= _MOST_IMAGES and all(0 <= share <= 1 for share in shares) else None
 
 
-def _collapse(run: RunContent, curve: _Curve) -> str | None:
+def _collapse(run: RunContent) -> str | None:
     latest = {key: run.series(key)[-1].value for key in run.logged("val/")}
     if all(map(math.isnan, latest.values())):
-        return f"The last {curve.name} is not a number. Try a lower learning rate, or no --amp."
+        return "The last scores are all NaN. Try a lower learning rate, or train without --amp."
     return collapse_warning(latest)
 
 
@@ -208,19 +219,17 @@ def _from_pretrained(run: RunContent) -> bool:
     return not str(run.config.get("weights") or "random:").startswith("random:")
 
 
-def _unlabelled(run: RunContent, curve: _Curve) -> str:
-    first, last = curve.points[0], curve.last
-    story = f"went from {number(first.value)} to" if first is not last else "is"
+def _without_labels(run: RunContent, curve: _Curve) -> str:
     if curve.name.endswith("teacher_agreement"):
-        worth = "It tends to move with accuracy if the teacher suits your images, but is no proof."
+        worth = "This score tends to follow accuracy if the teacher suits your images."
     elif _from_pretrained(run):
-        worth = "When adapting pretrained weights, it does not predict accuracy."
+        worth = "When pretrained weights are adapted, this score does not predict accuracy."
     else:
-        worth = "It can rise while accuracy falls."
+        worth = "This score can rise while accuracy falls."
     return (
-        f"{curve.name} {story} {number(last.value)}, and the features have not collapsed. {worth} "
-        "About 200 labelled images would show a change of 10 points, and 800 one of 5: choose them "
-        "with `selfsup select`, then compare this run with its initial.pth in `selfsup probe`."
+        f"{curve.change()}, and the features have not collapsed. {worth} To be sure, label some "
+        "images: about 200 show a change of 10 points, and 800 a change of 5. Choose them with "
+        "`selfsup select`, then compare this run with its initial.pth in `selfsup probe`."
     )
 
 
@@ -228,13 +237,10 @@ def _peak(curve: _Curve) -> str:
     best = curve.best
     if best is None or best is curve.start or best.value == curve.last.value:
         return ""
-    peak = f"{number(best.value)} at epoch {best.row['epoch']}"
+    peak = f"{curve.shown(best.value)} at epoch {best.row['epoch']}"
     if curve.best_is_safer():
-        return (
-            f"Use best.pth: its {peak} is optimistic, as the pick of {curve.tries} validations, "
-            "but stands out even allowing for that."
-        )
-    return f"The peak, {peak}, is the pick of {curve.tries} noisy validations, and so optimistic."
+        return f"Use best.pth: it reached {peak}, which is more than luck explains."
+    return f"It peaked with {peak}, but the best of {curve.tries} validations is partly luck."
 
 
 def _remedy(run: RunContent, curve: _Curve, use_best: bool) -> str:
@@ -252,27 +258,34 @@ def _remedy(run: RunContent, curve: _Curve, use_best: bool) -> str:
     )
 
 
-def _more_labels(curve: _Curve, gain: Difference) -> tuple[int | None, str]:
-    smallest = _SMALLEST_OF_INTEREST * gain.full
-    if max(-gain.low, gain.high) < smallest:
-        return None, f"Any change is under {smallest:g}, so more labels would add little."
-    if not math.isfinite(gain.margin()) or not curve.is_paired(curve.last):
-        return None, "`selfsup probe` compares this run with its initial.pth image by image."
-    size = max(abs(gain.value), smallest)
-    needed = gain.units_to_tell(size)
-    more = f"{needed - gain.units:,} more labelled {curve.unit}"
-    return needed, f"About {more} would tell a change of {number(size)}."
-
-
-def _sureness(gain: Difference) -> str:
+def _evidence(curve: _Curve, gain: Difference) -> str:
+    """The change of a run that is clearly better or worse, and how sure it is."""
+    labels = f" on {gain.units:,} {curve.labels}" if curve.is_paired(curve.last) else ""
+    low, high = sorted([abs(gain.low), abs(gain.high)])
     chance = 1 - gain.sureness()
-    odds = "under 0.1%" if chance < 0.001 else f"{chance:.1%}"
-    return f"a gap that luck gives {odds} of the time"
+    odds = "less than 0.1%" if chance < 0.001 else f"{chance:.1%}"
+    return (
+        f"{curve.change()}{labels}. The change is {curve.points_of(abs(gain.value))} (95% "
+        f"interval: {_short(low)} to {_short(high)}), which luck alone gives {odds} of the time."
+    )
 
 
-def _signed(value: float) -> str:
-    return ("+" if value >= 0 else "") + number(value)
+def _doubt(curve: _Curve, gain: Difference) -> tuple[int | None, str]:
+    """How many labels would settle a change that may be chance, and that in words."""
+    change, smallest = curve.change(), _SMALLEST_OF_INTEREST * gain.full
+    if max(-gain.low, gain.high) < smallest:
+        size = curve.points_of(smallest)
+        return None, f"{change}. Any real change is under {size}, so more labels would add little."
+    if not math.isfinite(gain.margin()) or not curve.is_paired(curve.last):
+        advice = "Compare this run with its initial.pth in `selfsup probe`."
+        return None, f"{change}, but that may be chance. {advice}"
+    needed = gain.units_to_tell(max(abs(gain.value), smallest))
+    effect = "settle it"
+    if abs(gain.value) < smallest:
+        effect = f"show a change of {curve.points_of(smallest)}"
+    few = f"{gain.units:,} {curve.labels} are too few to be sure"
+    return needed, f"{change}, but {few}. About {needed:,} would {effect}."
 
 
-def _joined(*sentences: str) -> str:
-    return " ".join(filter(None, sentences))
+def _short(value: float) -> str:
+    return number(value).removesuffix(".0")

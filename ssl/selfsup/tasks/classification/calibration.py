@@ -19,7 +19,7 @@ from selfsup.registry import HOOKS
 from selfsup.tasks.base import task_of
 from selfsup.tasks.classification.features import forward_all
 
-_ENOUGH = 1000  # images, to fit one number
+_IMAGES = 1000  # enough to fit one temperature
 _BINS = 10
 
 
@@ -52,8 +52,8 @@ def calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
 
 
 def some_of(images: ImageSet) -> ImageSet:
-    """As many as calibration needs."""
-    return images.subset(sample_rows(len(images), _ENOUGH).numpy())
+    """A seeded sample that is large enough for calibration."""
+    return images.subset(sample_rows(len(images), _IMAGES).numpy())
 
 
 @HOOKS.register_module()

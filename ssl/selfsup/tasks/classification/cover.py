@@ -1,7 +1,7 @@
 """The order in which to label images, from their features.
 
 Each pick most lowers the summed distance of all images to their nearest pick (greedy k-medoids),
-so any prefix is a good choice. An image may count by how unsure a probe is of it.
+so any prefix is a good choice. Images can be weighted by a probe's uncertainty about them.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from selfsup.evaluation.arrays import ROWS, dot_products, sample_rows, unit_rows
 COPY = 0.997
 _DIMENSIONS = 64
 _SAMPLE = 12_000  # images that the first picks are to cover
-_FIRST_PICKS = 1_000  # later ones only matter to their surroundings
-_CELL = 2_000  # images in such a surrounding, on average
-_BLOCK = 32  # gains that are worked out together
-_LABELS_A_CLASS = 4  # with fewer, a probe's doubts lead to worse picks than the cover alone
+_FIRST_PICKS = 1_000  # later picks only cover their own k-means cell
+_CELL = 2_000  # images in a cell, on average
+_BLOCK = 32  # gains that are computed together
+_LABELS_A_CLASS = 4  # with fewer, weighting by a probe's uncertainty gives worse picks
 
 
 class Reduction:
@@ -45,23 +45,23 @@ class Reduction:
         return torch.cat([unit_rows((block - self._mean) @ self._axes) for block in blocks])
 
 
-def doubts(
+def uncertainty(
     points: Tensor, known: Tensor, labels: np.ndarray, labels_a_class: int = _LABELS_A_CLASS
 ) -> Tensor | None:
     """How unsure a probe on `known` is of each point, 0 to 1. None with too few labels for it."""
     from sklearn.linear_model import LogisticRegression
 
     if labels.ndim == 1:
-        questions, classes = [labels], len(np.unique(labels))
+        columns, classes = [labels], len(np.unique(labels))
     else:
-        questions, classes = list(labels.T), int((labels == 1).any(0).sum())
-    questions = [answers for answers in questions if len(np.unique(answers[answers >= 0])) > 1]
-    if not questions or len(labels) < labels_a_class * classes:
+        columns, classes = list(labels.T), int((labels == 1).any(0).sum())
+    columns = [column for column in columns if len(np.unique(column[column >= 0])) > 1]
+    if not columns or len(labels) < labels_a_class * classes:
         return None
     found = torch.zeros(len(points))
-    for answers in questions:
+    for column in columns:
         probe = LogisticRegression(C=30, max_iter=300)
-        probe.fit(known.numpy()[answers >= 0], answers[answers >= 0])
+        probe.fit(known.numpy()[column >= 0], column[column >= 0])
         for block, own in zip(points.split(ROWS), found.split(ROWS)):
             top = torch.from_numpy(probe.predict_proba(block.numpy())).topk(2).values
             own.clamp_(min=(1 - top[:, 0] + top[:, 1]).float())
@@ -69,7 +69,7 @@ def doubts(
 
 
 def cover(points: Tensor, known: Tensor, weights: Tensor | None = None) -> Iterator[int]:
-    """Rows of the unit vectors `points`, best first, until near-duplicates alone are left.
+    """Rows of the unit vectors `points`, best first, until only near-duplicates are left.
 
     Args:
         known: Points that are labelled already.
@@ -89,7 +89,7 @@ def cover(points: Tensor, known: Tensor, weights: Tensor | None = None) -> Itera
     cells = [_greedy(points, rows, known, weights) for rows in _cells(points)]
     later, count = torch.empty_like(points), 0
     for _, row in heapq.merge(*cells, reverse=True):
-        if not count or (later[:count] @ points[row]).max() < COPY:  # one from another cell
+        if not count or (later[:count] @ points[row]).max() < COPY:  # a copy from another cell
             later[count], count = points[row], count + 1
             yield row
 
@@ -106,7 +106,7 @@ def closeness(points: Tensor, others: Tensor) -> Tensor:
 def _greedy(
     points: Tensor, rows: Tensor, known: Tensor, weights: Tensor
 ) -> Iterator[tuple[float, int]]:
-    """(gain, row) of those `rows` that cover `rows` best. Gains only fall, so old ones bound."""
+    """Yield (gain, row), best first. Gains only fall, so an earlier gain is an upper bound."""
     points, weights = points[rows], weights[rows]
     nearest = closeness(points, known)
     bounds = torch.where(nearest < COPY, torch.inf, -torch.inf)
@@ -135,7 +135,7 @@ def _kernel(cosines: Tensor) -> Tensor:
 
 
 def _cells(points: Tensor) -> list[Tensor]:
-    """Rows that lie together, in parts of a bounded size."""
+    """The rows of each k-means cell, in parts of a bounded size."""
     import faiss
 
     count = len(points) // _CELL + 1

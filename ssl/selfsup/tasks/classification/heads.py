@@ -17,7 +17,7 @@ _SHRINK = 30  # or units that rarely fire in a few images get a huge scale
 
 
 class Head(NamedTuple):
-    """For features as they are. `cost` is the inverse regularisation that it was fitted with."""
+    """A head for unstandardised features. `cost` is its inverse regularisation strength."""
 
     weight: Tensor
     bias: Tensor

@@ -21,10 +21,10 @@ from selfsup.tasks.classification.features import finite, forward_all
 
 
 class PoolFeatures:
-    """Features from a file of `embed`, from weights, or from the first before the second.
+    """Features read from a file of `embed`, or computed by weights where the file has none.
 
     Args:
-        weights, images: Either may be such a file.
+        weights, images: Either may be a file of `embed`.
         open_encoder: Opens `weights` for some data, and is called only if they are needed.
         loading: For `forward_all`.
     """

@@ -14,6 +14,7 @@ from selfsup.data.fingerprints import fingerprints
 from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings, absolute
 from selfsup.errors import SelfsupError
+from selfsup.evaluation.names import with_key
 from selfsup.models.build import with_channels
 from selfsup.models.classifier import Classifier
 from selfsup.storage.atomic import check_writable
@@ -28,16 +29,16 @@ from selfsup.weights.load import load_backbone
 
 
 def check_target(weights: Any, settings: DataSettings, target: Path) -> None:
-    """Refuse before the work what `save_probe` cannot do, or should not replace."""
+    """Refuse early if `save_probe` would fail, or would overwrite other weights."""
     if target.suffix.lower() != ".pth":
         raise SelfsupError(f"--save takes a file named like classifier.pth, not {target}.")
     if not isinstance(weights, str | os.PathLike) or is_onnx(os.fspath(weights)):
-        raise SelfsupError("--save needs WEIGHTS that torch opens by name, so no ONNX file.")
+        raise SelfsupError("--save needs the path or name of torch weights, and no ONNX file.")
     check_writable(target)
     if target.exists():
         content = load_tensors(target)
         if not (is_checkpoint(content, target) and content.get("meta", {}).get("probe")):
-            raise SelfsupError(f"Will not overwrite {target}: it holds other weights than a probe.")
+            raise SelfsupError(f"Will not overwrite {target}: its weights are not a saved probe.")
     if open_splits(settings).bank is None:
         raise SelfsupError(f"--save needs labels to fit a head on, and {settings.source} has none.")
 
@@ -79,6 +80,6 @@ def save_probe(
     scores = Accuracy(queries, bank.classes).explained(logits, kept.numpy())
     key = "mAP" if model.multi_label else "top1"
     logger.info(
-        f"Wrote a classifier to {target}: {key} {scores[key]:.1f} ({scores.interval(key, 1)}) on "
-        f"{len(kept):,} held-out images."
+        f"Wrote a classifier to {target}. Its {with_key(key)} is {scores[key]:.1f} "
+        f"({scores.interval(key, 1)}) on {len(kept):,} held-out images."
     )

@@ -19,7 +19,7 @@ from selfsup.data.opening import open_dataset
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
-from selfsup.tasks.classification.cover import Reduction, closeness, cover, doubts
+from selfsup.tasks.classification.cover import Reduction, closeness, cover, uncertainty
 from selfsup.tasks.classification.pool_features import PoolFeatures, places_in
 
 _IDENTICAL = 1 - 1e-5  # a cosine
@@ -30,7 +30,7 @@ def choose(source: PoolFeatures, count: int, labelled: Any, settings: DataSettin
     done, held = _open_labelled(labelled, settings)
     pool, features = source.pool()
     if held := held + _held_out_of(source.images, settings):
-        # Taken out before the cover, or one that is passed over would still count as covering.
+        # Remove them first: a held-out image that is merely skipped would still cover others.
         paths = list(map(pool.path, range(len(pool))))
         rows = np.setdiff1d(np.arange(len(pool)), places_in(Chain(held), paths))
         if not len(rows):
@@ -40,19 +40,19 @@ def choose(source: PoolFeatures, count: int, labelled: Any, settings: DataSettin
             pool, features = pool.subset(rows), features[rows]
     reduce = Reduction(features)
     points = reduce(features)
-    known, doubt = points[:0], None
+    known, weights = points[:0], None
     if done is not None:
         done, their_features = source.of(done)
         known = reduce(their_features)
-        doubt = None if done.labels is None else doubts(points, known, done.labels)
-        way = "the ones least like them" if doubt is None else "ones that a probe is unsure of"
-        logger.info(f"Going on from {len(done):,} images, to {way}.")
+        weights = None if done.labels is None else uncertainty(points, known, done.labels)
+        way = "that are least like them" if weights is None else "that a probe is unsure of"
+        logger.info(f"Going on from {len(done):,} images, to pick ones {way}.")
     taken = {
         os.path.realpath(part.path(i)) for part in (done, *held) if part for i in range(len(part))
     }
     free = (
         row
-        for row in _order(points, known, doubt)
+        for row in _order(points, known, weights)
         if os.path.realpath(pool.path(row)) not in taken and _is_readable(pool, row)
     )
     picks = list(progress(itertools.islice(free, count), "selecting", count))
@@ -63,29 +63,29 @@ def choose(source: PoolFeatures, count: int, labelled: Any, settings: DataSettin
     return pool.subset(picks)
 
 
-def _order(points: Tensor, known: Tensor, doubt: Tensor | None) -> Iterator[int]:
-    """The cover, then the near-duplicates that it passed over, but no identical ones."""
+def _order(points: Tensor, known: Tensor, weights: Tensor | None) -> Iterator[int]:
+    """The rows of `cover`, and then the near-duplicates that it skipped, but no exact copies."""
     picked = []
-    for row in cover(points, known, doubt):
+    for row in cover(points, known, weights):
         picked.append(row)
         yield row
     nearest = closeness(points, torch.cat([known, points[picked]]))
     nearest[picked] = 1
     while nearest[row := int(nearest.argmin())] < _IDENTICAL:
-        warn_once("From here on the picks look much like earlier ones to these weights.")
+        warn_once("From here on the picks are near-duplicates of earlier ones, for these weights.")
         yield row
         nearest = torch.maximum(nearest, points @ points[row])
         nearest[row] = 1
 
 
 def _open_labelled(source: Any, settings: DataSettings) -> tuple[ImageSet | None, list[ImageSet]]:
-    """The images to go on from, and the held-out ones, which are only never picked."""
+    """The images that are labelled already, and the held-out ones, which are never picked."""
     if source is None:
         return None, []
     layout = open_dataset(source, settings)
     held = [part for name, part in layout.splits.items() if name in HELD_OUT]
     parts = [part for name, part in layout.splits.items() if name not in HELD_OUT]
-    # Rows left blank in a partly filled table are still to be had.
+    # Prefer the labelled part: the blank rows of a partly filled table can still be picked.
     return min(parts, key=lambda part: part.labels is None, default=None), held
 
 
@@ -99,7 +99,7 @@ def _held_out_of(source: Any, settings: DataSettings) -> list[ImageSet]:
 
 
 def _is_readable(pool: ImageSet, row: int) -> bool:
-    """Stored features may be older than the file."""
+    """A file may have gone or changed since its features were stored."""
     try:
         pool.load(row, 32)
     except UnreadableImage as error:

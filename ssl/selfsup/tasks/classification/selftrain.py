@@ -24,7 +24,7 @@ from selfsup.registry import HOOKS, MODELS
 from selfsup.tasks.classification.features import finite, forward_all
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.pool import PoolDataset
-from selfsup.tasks.classification.spreading import first_opinions, neighbours, spread, surest
+from selfsup.tasks.classification.spreading import neighbours, probe_probabilities, spread, surest
 
 
 @MODELS.register_module()
@@ -37,7 +37,7 @@ class SelfTrain(Classifier):
         reach: How much of an image's label comes from its neighbours.
 
     Attributes:
-        targets: (N, classes) what each image is taught. A row of zeros teaches nothing.
+        targets: (N, classes) each image's training target. A row of zeros adds no loss.
         seen: (N, D) each image's latest standardised features; zeros if it cannot be read. They
             come from the training steps, so a new round needs no pass over the pool.
     """
@@ -62,7 +62,7 @@ class SelfTrain(Classifier):
         if not isinstance(pool := data.dataset, PoolDataset):
             raise SelfsupError("SelfTrain needs train_dataloader.dataset.type='PoolDataset'.")
         self._labels, self._distinct = torch.tensor(pool.known), pool.distinct
-        # They grow with the pool, so SelfTrainHook keeps them, in resumable checkpoints alone.
+        # These grow with the pool, so SelfTrainHook saves them only in resumable checkpoints.
         for name, width in (("targets", len(self.classes)), ("seen", self.head.in_features)):
             rows = torch.zeros(len(pool), width, device=data.device)
             self.register_buffer(name, rows, persistent=False)
@@ -84,33 +84,35 @@ class SelfTrain(Classifier):
         self.head.weight.copy_(head.weight * deviation)
         self.head.bias.copy_(head(mean))
         self.seen[read] = ((features - mean) / deviation).to(self.seen)
-        self._teach(read, labels, features, first_opinions(features, labels, classes))
+        self._set_targets(read, labels, features, probe_probabilities(features, labels, classes))
 
     @torch.no_grad()
     def relabel(self, head: torch.nn.Module) -> None:
         """Another round, from what the model has learned since. All processes call this."""
         read, labels = self._readable(self.seen[: self._distinct].cpu())
         features = self.seen[read]
-        self._teach(read, labels, features.cpu(), head(features).softmax(1).cpu())
+        self._set_targets(read, labels, features.cpu(), head(features).softmax(1).cpu())
 
     def _readable(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows of the images that could be read, and the labels of the first of them."""
+        """The rows of the images that could be read, and the labels of those that have one."""
         read = features.any(1).nonzero()[:, 0]
         return read, self._labels[read[read < len(self._labels)]]
 
-    def _teach(self, read: Tensor, labels: Tensor, features: Tensor, opinions: Tensor) -> None:
+    def _set_targets(
+        self, read: Tensor, labels: Tensor, features: Tensor, predicted: Tensor
+    ) -> None:
         def guess() -> Tensor:
-            return spread(neighbours(features, self.neighbours), opinions, labels, self.reach)
+            return spread(neighbours(features, self.neighbours), predicted, labels, self.reach)
 
-        chances, rows = ranks.from_first(guess)[len(labels) :], read[len(labels) :]
-        chosen = surest(chances, self.confident)
+        guesses, rows = ranks.from_first(guess)[len(labels) :], read[len(labels) :]
+        chosen = surest(guesses, self.confident)
         targets = torch.zeros(self.targets.shape)
-        targets[rows[chosen]] = F.normalize(chances[chosen].square(), p=1)
+        targets[rows[chosen]] = F.normalize(guesses[chosen].square(), p=1)
         known = F.one_hot(self._labels, len(self.classes))
         targets[: len(known)] = known
         targets[self._distinct :] = known.repeat((len(targets) - self._distinct) // len(known), 1)
         self.targets.copy_(targets)
-        sizes = chances.argmax(1).bincount(minlength=len(self.classes)).sort(descending=True)
+        sizes = guesses.argmax(1).bincount(minlength=len(self.classes)).sort(descending=True)
         largest = [f"{n:,} {self.classes[c]}" for n, c in zip(*(each.tolist() for each in sizes))]
         logger.info(
             f"Spread {len(labels):,} labels over {len(rows):,} images, to learn from the surest "
@@ -129,10 +131,10 @@ class SelfTrain(Classifier):
 class SelfTrainHook(Hook):
     """Starts new rounds, and at the end goes back to the probe if that was the better model.
 
-    The last validation gains `probe_top1` and `selftrain_top1`, which that choice goes by.
+    It adds the two accuracies, `probe_top1` and `selftrain_top1`, to the last validation.
 
     Args:
-        rounds: The most times that labels are spread. Each but the first is at an epoch's end.
+        rounds: How often labels are spread at most: once at the start, then at epochs' ends.
     """
 
     priority = "NORMAL"  # after an EMAHook has put its average in, and before CalibrateHook
@@ -189,8 +191,8 @@ class SelfTrainHook(Hook):
         if probe > ours:
             self._model.load_state_dict(runner.strategy.scatter(dict(self._probe["weights"])))
         logger.info(
-            f"On {len(self._held_out):,} held-out images a linear probe scores {probe:.1f} and "
-            f"self-training {ours:.1f}, so the result is the "
+            f"On {len(self._held_out):,} held-out images a linear probe is {probe:.1f}% accurate "
+            f"and self-training {ours:.1f}%, so the result is the "
             f"{'probe' if probe > ours else 'self-trained model'}."
         )
 

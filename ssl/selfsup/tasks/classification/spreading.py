@@ -1,7 +1,7 @@
 """Labels spread over the neighbour graph of a pool's features.
 
-What spreads is a classifier's opinion of every image, with the real labels as strong sources. That
-reaches parts of the graph which have no label, and needs no guess at the sizes of the classes.
+Every image starts with a classifier's probabilities, and the real labels weigh more. So parts of
+the graph without a label are reached too, and the sizes of the classes need not be known.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from selfsup.evaluation.neighbours import Neighbours, nearest
 from selfsup.tasks.classification.cover import Reduction
 
 _EXACT = 30_000  # rows up to which the search is exact
-_SOURCE = 10  # a real label counts as this many opinions
+_SOURCE = 10  # a real label weighs as much as this many predictions
 _STEPS = 15
 
 
@@ -26,12 +26,12 @@ def neighbours(features: Tensor, count: int) -> Neighbours:
     points = Reduction(features, 128, whiten=0.5)(features)
     search = nearest if len(points) <= _EXACT else ApproximateIndex(probes=8, refine=3).nearest
     cosines, rows = search(points, points, count + 1)
-    # Among copies a row need not come first in its own list, nor at all.
+    # Drop each row from its own list. Among exact copies it may not be first, or be missing.
     others = (rows == torch.arange(len(rows))[:, None]).byte().argsort(dim=1, stable=True)[:, :-1]
     return Neighbours(cosines.gather(1, others), rows.gather(1, others))
 
 
-def first_opinions(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+def probe_probabilities(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Class probabilities from a probe on the first rows, whose `labels` are known.
 
     The features are centred on the whole pool and given length 1, so one cost suits all weights.
@@ -40,12 +40,12 @@ def first_opinions(features: Tensor, labels: Tensor, classes: int) -> Tensor:
 
     points = F.normalize(features - features.mean(0)).numpy()
     probe = LogisticRegression(C=30, max_iter=300).fit(points[: len(labels)], labels.numpy())
-    opinions = torch.zeros(len(points), classes)
-    opinions[:, probe.classes_] = torch.from_numpy(probe.predict_proba(points)).float()
-    return opinions
+    predicted = torch.zeros(len(points), classes)
+    predicted[:, probe.classes_] = torch.from_numpy(probe.predict_proba(points)).float()
+    return predicted
 
 
-def spread(graph: Neighbours, opinions: Tensor, labels: Tensor, reach: float) -> Tensor:
+def spread(graph: Neighbours, predicted: Tensor, labels: Tensor, reach: float) -> Tensor:
     """(N, classes) probabilities: Zhou et al.'s Z = reach S Z + (1 - reach) Y, by iteration.
 
     Args:
@@ -58,16 +58,16 @@ def spread(graph: Neighbours, opinions: Tensor, labels: Tensor, reach: float) ->
     edges = edges + edges.T
     scale = sparse.diags(1 / np.sqrt(np.asarray(edges.sum(1))[:, 0] + 1e-9))
     edges = scale @ edges @ scale
-    known = F.one_hot(labels, opinions.shape[1]).float()
-    sources = values = torch.cat([_SOURCE * known, opinions[len(labels) :]]).numpy()
+    known = F.one_hot(labels, predicted.shape[1]).float()
+    sources = values = torch.cat([_SOURCE * known, predicted[len(labels) :]]).numpy()
     for _ in range(_STEPS):
         values = reach * (edges @ values) + (1 - reach) * sources
     return torch.cat([known, F.normalize(torch.from_numpy(values[len(labels) :]).float(), p=1)])
 
 
-def surest(chances: Tensor, share: float) -> Tensor:
-    """Whether each row is in the surest `share` of its class. No class grows at another's cost."""
-    best, classes = chances.max(1)
+def surest(probabilities: Tensor, share: float) -> Tensor:
+    """Whether each row is among the most confident `share` of its predicted class."""
+    best, classes = probabilities.max(1)
     order = best.argsort(descending=True, stable=True)
     order = order[classes[order].argsort(stable=True)]
     sizes = classes.bincount()

@@ -24,12 +24,12 @@ def text_cell(text: str) -> str:
 
 
 def write_csv(target: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    """Text is quoted, so that a locale which splits at semicolons cannot part a cell."""
+    """Text is quoted, so that a locale that splits at semicolons keeps each cell whole."""
     body = io.StringIO()
     csv.writer(body, lineterminator="\n").writerow(map(text_cell, header))
     csv.writer(body, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
     text = body.getvalue()
-    # Without the mark Excel reads a legacy code page. With it, careless scripts miss a column.
+    # Excel needs a byte order mark to read UTF-8, but it trips up scripts: add it only if needed.
     encoding = "utf-8" if text.isascii() else "utf-8-sig"
     with atomic_path(target) as scratch:
         scratch.write_bytes(text.encode(encoding, "surrogateescape"))

@@ -18,7 +18,7 @@ from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.spreading import neighbours
 
 _FOLDS = 5
-_UNLIKELY = 0.1  # the most that the probe may give a label, for it to be in doubt
+_UNLIKELY = 0.1  # a label is suspect below this share of the likeliest one's probability
 _NEIGHBOURS = 10
 _FEWEST = 5  # images of a class. With fewer, a right label looks as strange as a wrong one
 
@@ -60,9 +60,9 @@ def suspects(
     around = labels[neighbours(features, _NEIGHBOURS).rows]
     found: list[tuple[int, int | None, int | None, float]] = []
     if labels.ndim == 1:
-        chances = logits.softmax(1)
-        best, likely = chances.max(1)
-        doubted = chances.gather(1, labels[:, None])[:, 0] < _UNLIKELY * best
+        probabilities = logits.softmax(1)
+        best, likely = probabilities.max(1)
+        doubted = probabilities.gather(1, labels[:, None])[:, 0] < _UNLIKELY * best
         doubted &= (around == likely[:, None]).sum(1) > 2 * (around == labels[:, None]).sum(1)
         doubted &= labels.bincount()[labels] >= _FEWEST
         for row in doubted.nonzero()[:, 0].tolist():
@@ -81,7 +81,7 @@ def suspects(
 def out_of_fold(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Each row's logits from a head that was fitted without it."""
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(labels)))
-    if labels.ndim == 1:  # each class is dealt out evenly
+    if labels.ndim == 1:  # spread each class evenly over the folds
         order = order[labels[order].argsort(stable=True)]
     folds = order.argsort() % _FOLDS
     logits, cost = torch.empty(len(labels), classes), None

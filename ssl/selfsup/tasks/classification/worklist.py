@@ -1,4 +1,4 @@
-"""What a labeller is handed: a list, a table to fill in and a contact sheet."""
+"""The files that `select` writes: a list, a table to fill in and a contact sheet."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def check_worklist(out: Path, inputs: Iterable[Any]) -> None:
 
 
 def write_worklist(images: ImageSet, out: Path, settings: DataSettings) -> list[str]:
-    """Write the three files, and return the paths in them, which hold from any folder."""
+    """Write the three files, and return the absolute paths that they list."""
     images = images.in_format(find_format(images, settings).pixels)
     paths = [_as_file(images, index, out) for index in range(len(images))]
     with atomic_path(out) as scratch:
