@@ -89,7 +89,7 @@ def compose(
     stated = {**own, **options}
     saved = checkpoint["config"] if checkpoint and "resume" in checkpoint else None
     if saved is not None and _kind(saved) != _kind(config):
-        saved = None  # another recipe, which `adopt` refuses
+        saved = None  # the checkpoint is of another recipe, which `adopt` refuses later
     _adapt(config, stated, saved)
     if saved is not None:
         assert checkpoint is not None

@@ -99,7 +99,7 @@ def train(
     return _execute(configure, name, resume, began)
 
 
-_KEYS = {
+_KEYS = {  # the config key of each annotated argument of `train`
     name: hint.__metadata__[0]
     for name, hint in inspect.get_annotations(train, eval_str=True).items()
     if get_origin(hint) is Annotated
@@ -172,22 +172,20 @@ def _open_run(
         raise SelfsupError(f"Cannot resume from {resume}: it is not a run folder.")
     origin = source.parent if source is not None and source.is_file() else source
     folder = Path(work_dir or origin or _default_folder(name, bool(resume))).expanduser().resolve()
-    held.enter_context(
-        RunFolder(folder).claim(continuing=bool(resume) and origin in (None, folder))
-    )
+    in_place = bool(resume) and origin in (None, folder)
+    held.enter_context(RunFolder(folder).claim(continuing=in_place))
     if not resume:
         return folder, None, None
-    summary = read_summary(origin or folder)
     if source is not None and source.is_file():
         return folder, source, load_checkpoint(source)
-    found = load_last(origin or folder)
-    if found is None and holds_run(origin or folder) and summary.get("checkpointed", True):
-        raise SelfsupError(
-            f"The checkpoints of the run in {origin or folder} are gone, so it cannot be resumed. "
-            "Start in a new --work-dir, with --weights if you have its best.pth."
-        )
-    if found is None:
-        logger.info(f"{origin or folder} holds no checkpoint yet: starting from the beginning.")
+    old = origin or folder
+    if (found := load_last(old)) is None:
+        if holds_run(old) and read_summary(old).get("checkpointed", True):
+            raise SelfsupError(
+                f"The checkpoints of the run in {old} are gone, so it cannot be resumed. "
+                "Start in a new --work-dir, with --weights if you have its best.pth."
+            )
+        logger.info(f"{old} holds no checkpoint yet: starting from the beginning.")
         return folder, None, None
     logger.info(f"Continuing from {found[0]}")
     return folder, *found

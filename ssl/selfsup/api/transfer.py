@@ -98,7 +98,7 @@ def transfer(
             own["data"]["label_fraction"] = fraction
             if start.weights is None:  # train all layers: freezing random ones is unfair
                 own["model"]["backbone"] = dict(start.spec)
-            options = train_options | {"seed": seed, "resume": True}
+            options: dict[str, Any] = {**train_options, "seed": seed, "resume": True}
             train(own, data=str(data), work_dir=run, weights=start.weights, **options)
             scoring = {"device": train_options.get("device"), **task.transfer_options}
             scores = evaluate(run, part.source, split=part.split, **scoring)

@@ -45,11 +45,7 @@ OPTIONS = [
         Option("--threads", "default: the physical cores", type=int),
         shared.BATCH_SIZE.but("default: 1, or what the model is fixed to"),
         shared.IMAGE_SHAPE.but("for a model that takes any size"),
-        Option(
-            "--precision",
-            "default: as MODEL is stored; auto lets the runtime go lower",
-            choices=("fp32", "fp16", "bf16", "int8", "auto"),
-        ),
+        Option("--precision", "fp32, fp16, bf16, int8 or auto, which may go below MODEL's own"),
         Option("--stream", "TensorRT: enqueue on a CUDA stream", action="store_true"),
     ),
     Group(
@@ -66,16 +62,8 @@ OPTIONS = [
         "models from elsewhere",
         Option("--mean", "on a scale of 0 to 1 (default: ImageNet's)", type=float, nargs="+"),
         Option("--std", "on a scale of 0 to 1 (default: ImageNet's)", type=float, nargs="+"),
-        Option(
-            "--detr",
-            "how a DETR's logits become scores (default: by the outputs' names)",
-            choices=("sigmoid", "softmax"),
-        ),
-        Option(
-            "--class-ids",
-            "whether a DETR's logit N stands for category id N or for the Nth class",
-            choices=("category", "index"),
-        ),
+        Option("--detr", "sigmoid or softmax, for a DETR's logits (default: by output names)"),
+        Option("--class-ids", "category: a DETR's logit N is category id N; index: the Nth class"),
     ),
 ]
 
