@@ -10,8 +10,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from selfsup.reports.content import ClassChart, Embedding, RunContent, Sample, ShownPrediction
+from selfsup.reports.content import ClassChart, Embedding, RunContent, Sample
 from selfsup.reports.page import render
+from selfsup.tasks.results import Example
 
 HOSTILE = "\"'></title></svg><script>document.title=1</script><b id=planted>&amp; 猫" + "x" * 90
 
@@ -50,7 +51,7 @@ def content(name, label, lr):
         embeddings=[Embedding("After", rng.integers(8, size=(3, 5)), rng.random((8, 2)))],
         class_scores=ClassChart("kNN.", 100, {f"{n}{HOSTILE}": n for n in range(60)}),
         predictions=[
-            ShownPrediction(samples[0], np.array([[10, 2, 30, 15]]), np.ones(1), [HOSTILE])
+            Example(HOSTILE, samples[0].pixels, np.array([[10, 2, 30, 15]]), np.ones(1), [HOSTILE])
         ],
         notes=[HOSTILE, "not UTF-8: \udcff"],
     )

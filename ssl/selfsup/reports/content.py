@@ -16,6 +16,7 @@ from selfsup.errors import SelfsupError
 from selfsup.evaluation import names
 from selfsup.storage import metrics
 from selfsup.storage.run_folder import read_summary
+from selfsup.tasks.results import Example
 
 # The keys of `data` that decide which images are scored, besides the source.
 _SPLIT_KEYS = {"holdout": 0.1, "split_seed": 0, "columns": None}
@@ -54,16 +55,6 @@ class ClassChart:
     before: Mapping[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class ShownPrediction:
-    """A picture of a prediction, with any (x1, y1, x2, y2) boxes in the pixels of `sample`."""
-
-    sample: Sample
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: Sequence[str]
-
-
 class Point(NamedTuple):
     epoch: float
     value: float  # NaN where the score was not finite
@@ -92,7 +83,7 @@ class RunContent:
     samples: list[Sample] = field(default_factory=list)
     embeddings: list[Embedding] = field(default_factory=list)
     class_scores: ClassChart | None = None
-    predictions: list[ShownPrediction] = field(default_factory=list)
+    predictions: Sequence[Example] = ()
     notes: list[str] = field(default_factory=list)
     patches: list[np.ndarray] = field(default_factory=list)
 

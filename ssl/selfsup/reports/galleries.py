@@ -6,8 +6,9 @@ from collections import Counter
 
 import numpy as np
 
-from selfsup.reports.content import Embedding, RunContent, Sample, ShownPrediction
+from selfsup.reports.content import Embedding, RunContent, Sample
 from selfsup.reports.markup import Markup, colour, picture, section, swatch, tag
+from selfsup.tasks.results import Example
 
 _COLOURED_CLASSES = 10
 _MAP_CELLS = 13
@@ -123,8 +124,8 @@ def feature_map(run: RunContent) -> Markup | None:
     )
 
 
-def _boxes(prediction: ShownPrediction, shades: dict[str, str]) -> Markup:
-    height, width = prediction.sample.pixels.shape[:2]
+def _boxes(prediction: Example, shades: dict[str, str]) -> Markup:
+    height, width = prediction.pixels.shape[:2]
     corners = (100 * prediction.boxes / [width, height, width, height]).clip(0, 100)
     frames = [
         tag(
@@ -136,8 +137,8 @@ def _boxes(prediction: ShownPrediction, shades: dict[str, str]) -> Markup:
         )
         for (x1, y1, x2, y2), score, label in zip(corners, prediction.scores, prediction.labels)
     ]
-    name = prediction.sample.name
-    frame = tag("div.frame", picture(prediction.sample.pixels, name), frames)
+    name = prediction.name
+    frame = tag("div.frame", picture(prediction.pixels, name), frames)
     return tag("figure.card", frame, tag("small", name))
 
 
@@ -146,7 +147,7 @@ def predictions(run: RunContent) -> Markup | None:
         return None
     labels = sorted({label for prediction in run.predictions for label in prediction.labels})
     shades = {label: colour(index) for index, label in enumerate(labels)}
-    small = all(each.sample.pixels.shape[1] <= 200 for each in run.predictions)
+    small = all(each.pixels.shape[1] <= 200 for each in run.predictions)
     return section(
         "Predictions",
         "The last checkpoint's most confident boxes on validation images, with their scores."

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from selfsup.data.batches.evaluation import EvaluationSet
@@ -25,11 +24,12 @@ from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.neighbours import nearest
 from selfsup.evaluation.outcomes import accuracy
 from selfsup.registry import MODELS
-from selfsup.reports.content import ClassChart, RunContent, Sample, ShownPrediction
+from selfsup.reports.content import ClassChart, RunContent, Sample
 from selfsup.reports.embedding import describe
 from selfsup.storage.run_folder import load_last
 from selfsup.tasks.base import task_of
 from selfsup.tasks.segmentation.patches import patch_strips
+from selfsup.tasks.sheets import thumbnail
 
 _SECONDS = 2.5  # of decoding and forward passes, since every training ends with a report
 _FEWEST, _MOST = 64, 1500
@@ -38,21 +38,11 @@ _PREDICTIONS = 6
 _DENSE_FROM = 128  # pixels, below which a feature map has too few cells to look at
 
 
-def _shrunk(image: np.ndarray, side: int) -> np.ndarray:
-    picture = Image.fromarray(image)
-    picture.thumbnail((side, side))
-    return np.asarray(picture)
-
-
 def _sheet_rows(sheet: np.ndarray) -> list[np.ndarray]:
     """A contact sheet's rows, which a page can lay out to fit its width."""
     count = len(sheet) // _TILE
     tops = np.linspace(0, len(sheet) - _TILE, count).round().astype(int)
     return [sheet[top : top + _TILE] for top in tops]
-
-
-def _shuffled(count: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(count)
 
 
 @dataclasses.dataclass
@@ -128,7 +118,8 @@ class Illustrator:
         held_out, began = 0, time.monotonic()
         # A small held-out set is filled up from the bank, to give its images neighbours.
         for images in [queries] if bank is None else [queries, bank]:
-            dataset, order = EvaluationSet(images, preprocessing, data), _shuffled(len(images))
+            dataset = EvaluationSet(images, preprocessing, data)
+            order = np.random.default_rng(0).permutation(len(images))
             for start in range(0, len(order), 32):
                 if self._enough(len(samples), began, _FEWEST):
                     break
@@ -159,7 +150,7 @@ class Illustrator:
             self.content.class_scores = ClassChart(caption, 100, *reversed(scores))
 
     def _show_predictions(self, data: DataSettings) -> bool:
-        """What the model's task has to show, if anything."""
+        """Add the model's predictions. False if its task shows none."""
         model, began = self.open_model(self._last_checkpoint(), str(self.device)), time.monotonic()
         scored = self.content.class_scores is not None
 
@@ -168,10 +159,7 @@ class Illustrator:
 
         if (shown := task_of(model).showcase(model, data, enough)) is None:
             return False
-        self.content.predictions = [
-            ShownPrediction(Sample(each.name, each.pixels), each.boxes, each.scores, each.labels)
-            for each in shown.examples
-        ]
+        self.content.predictions = shown.examples
         if not scored and shown.class_scores:
             self.content.class_scores = ClassChart(shown.caption, shown.full, shown.class_scores)
         return True
@@ -181,11 +169,11 @@ def _sample(images: ImageSet, index: int, shown: np.ndarray) -> Sample:
     label = None
     if images.labels is not None and images.labels.ndim == 1:
         label = images.classes[images.labels[index]]
-    return Sample(Path(images.path(index)).name, _shrunk(shown, _THUMBNAIL), label)
+    return Sample(Path(images.path(index)).name, thumbnail(shown, _THUMBNAIL), label)
 
 
 def _accuracy_by_class(features: Tensor, samples: list[Sample], held_out: int) -> dict[str, float]:
-    """Of the first `held_out` samples, each judged by its neighbours among all the others."""
+    """Leave-one-out kNN accuracy of each class, over the first `held_out` samples."""
     names, numbers = np.unique([str(sample.label) for sample in samples], return_inverse=True)
     labels, knn = torch.from_numpy(numbers), KNN()
     k = max(1, min(knn.ks[0], len(samples) // len(names) // 2))
