@@ -167,7 +167,7 @@ class Illustrator:
 
 def _sample(images: ImageSet, index: int, shown: np.ndarray) -> Sample:
     label = None
-    if images.labels is not None and images.labels.ndim == 1:
+    if images.classes and images.labels is not None and images.labels.ndim == 1:
         label = images.classes[images.labels[index]]
     return Sample(Path(images.path(index)).name, thumbnail(shown, _THUMBNAIL), label)
 

@@ -161,4 +161,6 @@ def _note_unused(table: Table, columns: Columns, unused: list[int]) -> None:
         note += f" group={table.key(group)!r} in data.columns keeps each on one side of a hold-out."
     elif not columns.labels and "label" not in columns.stated:
         note += " data.columns can name one as the label."
+    elif not columns.labels:  # the user has said that none is the label
+        return
     table.notes.append(note)
