@@ -295,10 +295,11 @@ def test_what_is_unclear_is_refused_for_training_but_not_for_prediction(tmp_path
         open_splits(DataSettings(source=tmp_path, columns=dict(label="kind")))
 
 
-def test_a_table_that_nothing_calls_labels_is_a_problem_until_it_is_stated(tmp_path):
+def test_a_table_that_nothing_calls_labels_is_refused_until_it_is_stated(tmp_path):
     build(tmp_path, "images/#.png", {"cameras.csv": table("file,make", "#.png,$")})
-    assert counts(tmp_path) == {"all": BARE}
-    assert "data.columns=dict(label='make')" in open_dataset(tmp_path, DataSettings()).faults[0]
+    with pytest.raises(SelfsupError, match=r"data.columns=dict\(label='make'\)"):
+        counts(tmp_path)
+    assert counts(tmp_path, columns=dict(label=None)) == {"all": BARE}
     assert counts(tmp_path, columns=dict(label="make")) == {"all": AB}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from selfsup.data import names
 from selfsup.data.dataset import HELD_OUT, UNSPLIT, Dataset
-from selfsup.data.images import FileSet
+from selfsup.data.images import FileSet, ImageSet
 from selfsup.data.readers import files
 from selfsup.data.readers.joins import labelled_by, split_by
 from selfsup.data.readers.lists.cells import LABEL_TITLES
@@ -135,10 +135,15 @@ class _TableFile:
                 raise UnclearTable(str(error)) from None
             self.error = error
         # Roboflow writes a column for each class, also where every image has exactly one.
-        for name, images in self.dataset.splits.items() if self.stem == "_classes" else ():
-            flags = images.labels
-            if flags is not None and flags.ndim == 2 and (np.abs(flags).sum(axis=1) == 1).all():
-                self.dataset.splits[name] = images.relabelled(flags.argmax(axis=1), images.classes)
+        if self.stem == "_classes":
+            self.dataset = self.dataset.map(_with_one_label)
+
+
+def _with_one_label(images: ImageSet) -> ImageSet:
+    flags = images.labels
+    if flags is None or flags.ndim == 1 or (np.abs(flags).sum(axis=1) != 1).any():
+        return images
+    return images.relabelled(flags.argmax(axis=1), images.classes)
 
 
 def _open_tables(root: str, settings: DataSettings) -> list[_TableFile]:
@@ -270,8 +275,10 @@ def _note_unused(root: str, dataset: Dataset, tables: list[_TableFile]) -> None:
             _add_fault(dataset, f"Not used: {table.error}")
         elif table.table and table.dataset.classes and not (dataset.classes or table.says_labels):
             example = line_to_paste(label=table.table.key(table.table.width - 1))
-            advice = f"If it holds the labels, name their column, as in: {example}"
-            _add_fault(dataset, f"Not used: {table.path}. {advice}")
+            raise UnclearTable(
+                f"Nothing says whether {table.path} holds the labels. Name their column, or None "
+                f"if it does not, as in: {example}"
+            )
     if rest := [p for p in find_tables(root, (*_TABLES, *_UNREAD)) if p not in dataset.used]:
         more = f" and {len(rest) - 6:,} more" if len(rest) > 6 else ""
         dataset.notes.append(

@@ -33,7 +33,7 @@ def table_dataset(table: Table, places: Places, stated: Stated, max_pixels: int)
     encodings = [note.replace(places.path, places.name) for note in places.texts.notes]
     notes = [*encodings, *places.notes, *table.notes, *entries.faults]
     used = {table.name: "lists"}
-    return Dataset("list file", splits, notes, [table.name], faults=entries.faults, used=used)
+    return Dataset("list file", splits, notes, faults=entries.faults, used=used)
 
 
 def as_split(dataset: Dataset, name: str) -> Dataset:
