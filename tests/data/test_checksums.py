@@ -6,12 +6,12 @@ import struct
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from selfsup.api.pack import pack
 from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import cached
-from selfsup.data.store.packs import _held
 from selfsup.data.store.shard import MAGIC, Shard
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_folders, loaded, picture, write_images
@@ -83,6 +83,6 @@ def test_a_shard_without_checksums_opens(tmp_path):
 
 def test_a_killed_packs_folder_is_removed_and_a_live_ones_is_not(folder, tmp_path):
     dead, live = (write_images(tmp_path / f".partial-{pid}-out", ["a.png"]) for pid in ("x", "y"))
-    with _held(live):
+    with FileLock(live / "lock"):
         pack(folder, tmp_path / "out")
     assert live.exists() and not dead.exists()

@@ -122,6 +122,9 @@ def test_plain_http(server):
     assert np.array_equal(loaded(images, range(8)), PICTURES)
     with pytest.raises(SelfsupError, match="does not exist"):
         open_images(f"{server.url}/sets/tars/other.tar")
+    server.faults = ["403 Forbidden"] * 3  # for the two requests of its size, and one read
+    with pytest.raises(SelfsupError, match="credentials"):
+        open_images(f"{server.url}/sets/tars/val-0.tar")
 
 
 def test_an_outage_stops_a_run_but_a_missing_image_does_not(server, tmp_path):

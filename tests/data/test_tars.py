@@ -53,6 +53,10 @@ def test_samples_of_one_name_keep_their_own_labels(tmp_path):
                     archive.addfile(member, io.BytesIO(data))
     found = class_names(open_images(tmp_path / "all.tar"))
     assert found == ["cat", "cat", "dog", "dog", "owl", "owl"]
+    with tarfile.open(tmp_path / "all.tar", "a") as archive:
+        archive.addfile(tarfile.TarInfo("0.png"))
+    with pytest.raises(SelfsupError, match=r"4 image\(s\) and 3 label\(s\) named 0"):
+        open_images(tmp_path / "all.tar")
 
 
 def test_a_folder_of_shards_is_split_by_their_names(shards):

@@ -12,7 +12,7 @@ from selfsup.data.readers.lists.read import join_lists, read_stated_list
 from selfsup.data.settings import DataSettings
 from selfsup.data.store import remote
 from selfsup.data.store.parquet import holds_images, read_parquet
-from selfsup.data.store.shard_names import expand
+from selfsup.data.store.shard_names import by_split, expand
 from selfsup.data.store.stored import StoredFile
 from selfsup.data.store.tars import read_tars
 from selfsup.errors import SelfsupError
@@ -28,14 +28,17 @@ def read_shards(paths: Sequence[str], settings: DataSettings, root: str | None =
         )
     paths = tars or paths
     files = remote.fetch(paths, notes) if is_url(paths[0]) else list(map(StoredFile, paths))
+    by_name = {file.name: file for file in files}
+    splits = {s: [by_name[p] for p in own] for s, own in by_split(paths, root, notes).items()}
     if tars:
-        layout = read_tars(files, settings.max_pixels, root)
+        dataset = read_tars(splits, settings.max_pixels)
     elif len(files) == 1 and not holds_images(files[0]):
-        layout = read_stated_list(paths[0], None, settings)
+        dataset = read_stated_list(paths[0], None, settings)
     else:
-        layout = read_parquet(files, settings, root)
-    layout.notes += notes
-    return layout
+        dataset = read_parquet(splits, settings)
+    dataset.notes += notes
+    dataset.watched += [*paths, *{os.path.dirname(path) or "." for path in paths}, root or paths[0]]
+    return dataset
 
 
 def read_url(url: str, settings: DataSettings) -> Dataset:

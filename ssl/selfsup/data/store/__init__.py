@@ -1,1 +1,1 @@
-"""Pixels on disk in bulk: the cache, packs and tar shards."""
+"""Files that hold many images: the cache, packs, tar shards, Parquet and video, also at URLs."""

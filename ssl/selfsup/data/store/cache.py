@@ -1,15 +1,16 @@
-"""Decoded pixels, kept in one mapped file that every worker and process on a machine shares.
+"""The image cache: decoded pixels in one memory-mapped file that all processes on a machine share.
 
-A cached image is a pure function of its file: `_fetch`. The file on disk only saves computing
-it, so a cold cache, a warm one and one that could not be written all give the same pixels.
+The file only saves calls of `_decode`. So the pixels are the same whether the cache is cold, warm
+or damaged, or could not be written.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import PIL
@@ -29,85 +30,133 @@ from selfsup.data.threads import for_each_image, thread_count
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 
-# Raise the number when decoding or resizing changes.
+# Part of every entry's key. Raise the number when our decoding or resizing changes.
 _DECODERS = (4, simplejpeg.__version__, PIL.__version__, torch.__version__)
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-_in_use: weakref.WeakSet[Shard] = weakref.WeakSet()
+_in_use: weakref.WeakSet[Shard] = weakref.WeakSet()  # these share one memory budget
 
 
-def _fetch(images: ImageSet, index: int, side: int | None) -> np.ndarray:
+def _decode(images: ImageSet, side: int | None, index: int) -> np.ndarray:
     return shrink(images.load(index, side), side)
 
 
-class CachedSet(Wrapper):
-    """`images` with shorter sides of at most `side`, whatever `min_side` is asked for later."""
+def _damage_marker(path: Path) -> Path:
+    return path.with_suffix(".damaged")
 
-    def __init__(self, images: ImageSet, side: int | None, shard: Shard | None) -> None:
+
+@dataclass(frozen=True)
+class _Entry:
+    """The images `key`, from files in the state `state`, shrunk to the shorter side `side`."""
+
+    key: str
+    state: str
+    side: int | None
+
+    def open(self) -> Shard | None:
+        """An intact shard with these pixels, if the cache has one."""
+        for path in sorted(cache_folder().glob(f"{self.key}-*.shard")):
+            with contextlib.suppress(SelfsupError):
+                if not _damage_marker(path).exists() and self._matches(shard := Shard(path)):
+                    return shard
+        return None
+
+    def _matches(self, shard: Shard) -> bool:
+        made_for, largest = shard.header.get("side"), shard.header.get("largest_side", 0)
+        # Two sides give the same pixels if neither of them shrinks any image.
+        unshrunk = largest < (made_for or np.inf) and largest <= (self.side or np.inf)
+        return shard.header.get("state") == self.state and (made_for == self.side or unshrunk)
+
+    def fill(self, images: ImageSet, needed: float, budget: float) -> None:
+        path = cache_folder() / f"{self.key}-{self.side or 'full'}.shard"
+        path.unlink(missing_ok=True)  # an outdated or damaged one
+        _damage_marker(path).unlink(missing_ok=True)
+        room = min(budget, make_room(1.1 * needed, budget))
+        if room < needed:
+            raise SelfsupError(f"It has no room for {needed / 2**20:,.0f} MB.")
+        decode = functools.partial(_decode, images, self.side)
+        threads = thread_count(images.typical_side())
+        with atomic_path(path) as scratch, open(scratch, "wb", buffering=2**20) as file:
+            writer, largest = ShardWriter(file), 0
+            for pixels in for_each_image(decode, len(images), "Caching images", threads):
+                if isinstance(pixels, UnreadableImage) or writer.size + pixels.nbytes > room:
+                    writer.add(b"", 0, 0)  # `CachedSet.load` then goes to the image's file
+                else:
+                    writer.add(pixels.tobytes(), *pixels.shape[:2])
+                    largest = max(largest, min(pixels.shape[:2]))
+            writer.finish(
+                encoding="raw",
+                channels=images.pixels.channels,
+                dtype=np.dtype(images.pixels.level_type).str,
+                state=self.state,
+                side=self.side,
+                largest_side=largest,
+            )
+
+
+class CachedSet(Wrapper):
+    """`images` shrunk to the entry's side, whatever `min_side` is passed to `load`."""
+
+    def __init__(self, images: ImageSet, entry: _Entry) -> None:
         super().__init__(images)
-        self._side, self.shard = side, shard
+        self._entry, self.shard = entry, entry.open()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CachedSet, (self._images, self._entry)  # a spawned worker opens the file itself
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
         try:
-            pixels = None if self.shard is None else self.shard.pixels(index)
+            if self.shard is not None and (pixels := self.shard.pixels(index)) is not None:
+                return pixels
         except DamagedShard as error:
-            pixels = self._abandon(error)
-        return _fetch(self._images, index, self._side) if pixels is None else pixels
+            self._stop_using_shard(error)
+        return _decode(self._images, self._entry.side, index)
 
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         try:
             return None if self.shard is None else self.shard.block(indices)
         except DamagedShard as error:
-            return self._abandon(error)
+            self._stop_using_shard(error)
+            return None
 
-    def _abandon(self, error: DamagedShard) -> Any:
-        """The files give the same pixels. The entry stays for now, since others watch its size."""
+    def _stop_using_shard(self, error: DamagedShard) -> None:
+        # Mark the file rather than delete it: other processes need it to notice the damage too.
         assert self.shard is not None
         with contextlib.suppress(OSError):
-            _verdict(Path(self.shard.path)).touch()
-        warn_once(f"{error} The images are decoded instead, and the next run caches them anew.")
+            _damage_marker(Path(self.shard.path)).touch()
+        warn_once(f"{error} The images are decoded instead, and the next run caches them again.")
         self.shard = None
 
-    def __reduce__(self) -> tuple[object, ...]:
-        entry = None if self.shard is None else (self.shard.path, self.shard.header["state"])
-        return _reopen, (self._images, self._side, entry)
 
-
-def _reopen(images: ImageSet, side: int | None, entry: tuple[str, str] | None) -> CachedSet:
-    """For a spawned worker. Another run may have deleted or replaced the entry meanwhile."""
-    return CachedSet(images, side, entry and _open(Path(entry[0]), entry[1], side))
-
-
-def memory_budget(settings: DataSettings) -> float:
+def _memory_budget(settings: DataSettings) -> float:
     """Bytes that decoded pixels may take on this machine."""
     if settings.cache_mb is not None:
         if not isinstance(settings.cache_mb, int | float) or settings.cache_mb < 0:
             raise SelfsupError(f"data.cache_mb must be 0 or more, but is {settings.cache_mb!r}.")
         return settings.cache_mb * 2**20
     memory = psutil.virtual_memory().total
-    for limit in _MEMORY_LIMITS:  # a container sees the host's total
+    for limit in _MEMORY_LIMITS:  # in a container, psutil reports the host's memory
         with contextlib.suppress(OSError, ValueError):
             memory = min(memory, int(Path(limit).read_text()))
     return memory / 4
 
 
-def raw_size(sizes: np.ndarray, side: int | None, count: int, pixel_bytes: int = 3) -> float:
-    """Bytes of `count` decoded images, judged by the (width, height) rows of a sample."""
+def raw_size(images: ImageSet, side: int | None, pixel_bytes: int) -> float:
+    """The bytes that `images` take when decoded and shrunk to `side`, estimated from a sample."""
+    sizes = images.sample_sizes()
     scale = np.minimum(1, (side or np.inf) / sizes.min(axis=1))
-    return float((sizes.prod(axis=1) * scale**2).mean() * pixel_bytes * count)
+    return float((sizes.prod(axis=1) * scale**2).mean() * pixel_bytes * len(images))
 
 
 def cached(images: ImageSet, min_side: int | None, settings: DataSettings) -> ImageSet:
     """`images` decoded once and shrunk to `min_side`, or `images` itself if that would not fit."""
-    budget = memory_budget(settings)
+    budget, pixels = _memory_budget(settings), images.pixels
     if not budget or not len(images) or images.fingerprint(np.arange(1)) is None:
         return images
     try:
-        sizes = images.sample_sizes()
-    except SelfsupError:  # loading them will say what is wrong with each
+        needed = raw_size(images, min_side, pixels.channels * np.dtype(pixels.level_type).itemsize)
+    except SelfsupError:  # no sampled image is readable, which loading will report
         return images
-    depth = np.dtype(images.pixels.level_type).itemsize
-    needed = raw_size(sizes, min_side, len(images), images.pixels.channels * depth)
     if needed > budget:
         logger.info(
             f"Decoding {len(images):,} images on every pass: caching them would take "
@@ -118,89 +167,21 @@ def cached(images: ImageSet, min_side: int | None, settings: DataSettings) -> Im
     if fingerprint is None:
         return images
     key = digest([fingerprint.which, images.max_pixels, *_DECODERS])
-    shard = _find(key, fingerprint.state, min_side)
-    spare = budget - sum({other.path: other.nbytes for other in _in_use}.values())
-    if shard is None and needed <= spare:
-        with locked(key):
-            shard = _find(key, fingerprint.state, min_side)
-            if shard is None:
-                threads = thread_count(float(np.median(sizes.min(axis=1))))
-                _fill(images, min_side, key, fingerprint.state, needed, spare, threads)
-                shard = _find(key, fingerprint.state, min_side)
-    if shard is not None:
-        _in_use.add(shard)
-    return CachedSet(images, min_side, shard)
-
-
-def _entry(key: str, side: int | None) -> Path:
-    return cache_folder() / f"{key}-{side or 'full'}.shard"
-
-
-def _verdict(entry: Path) -> Path:
-    """The file that marks an entry as damaged."""
-    return entry.with_suffix(".damaged")
-
-
-def _open(entry: Path, state: str, side: int | None) -> Shard | None:
-    if _verdict(entry).exists():
-        return None
-    try:
-        shard = Shard(entry)
-    except SelfsupError:
-        return None
-    # An entry in which no image was shrunk serves every side that would shrink none either.
-    largest, made_for = shard.header.get("largest_side", 0), shard.header.get("side")
-    untouched = made_for is None or largest < made_for
-    fits = made_for == side or (untouched and (side is None or largest <= side))
-    return shard if fits and shard.header.get("state") == state else None
-
-
-def _find(key: str, state: str, side: int | None) -> Shard | None:
-    for entry in (_entry(key, side), *sorted(cache_folder().glob(f"{key}-*.shard"))):
-        shard = _open(entry, state, side)
-        if shard is not None:
-            mark_used(entry)
-            return shard
-    return None
-
-
-def _fill(
-    images: ImageSet,
-    side: int | None,
-    key: str,
-    state: str,
-    needed: float,
-    budget: float,
-    threads: int,
-) -> None:
-    entry = _entry(key, side)
-    try:
-        entry.unlink(missing_ok=True)  # made from files that have changed since
-        _verdict(entry).unlink(missing_ok=True)
-        room = min(budget, make_room(1.1 * needed, budget))
-        if room < needed:
-            raise SelfsupError(f"It needs {needed / 2**20:,.0f} MB more than it has room for.")
-        with atomic_path(entry) as scratch, open(scratch, "wb", buffering=2**20) as file:
-            writer, largest = ShardWriter(file), 0
-            for pixels in for_each_image(
-                lambda index: _fetch(images, index, side), len(images), "Caching images", threads
-            ):
-                # What is not stored is decoded when asked for, and fails then if it must.
-                if isinstance(pixels, UnreadableImage) or writer.size + pixels.nbytes > room:
-                    writer.add(b"", 0, 0)
-                else:
-                    writer.add(pixels.tobytes(), *pixels.shape[:2])
-                    largest = max(largest, min(pixels.shape[:2]))
-            writer.finish(
-                encoding="raw",
-                channels=images.pixels.channels,
-                dtype=np.dtype(images.pixels.level_type).str,
-                state=state,
-                side=side,
-                largest_side=largest,
+    entry = _Entry(key, fingerprint.state, min_side)
+    spare = budget - sum({shard.path: shard.nbytes for shard in _in_use}.values())
+    result = CachedSet(images, entry)
+    if result.shard is None and needed <= spare:
+        try:
+            with locked(key):
+                if entry.open() is None:  # another process may have filled it during the wait
+                    entry.fill(images, needed, spare)
+        except (OSError, SelfsupError) as error:
+            warn_once(
+                f"The image cache in {cache_folder()} is not used, so loading is slower. {error} "
+                "SELFSUP_CACHE moves the cache, and SELFSUP_CACHE_MB sets its size on disk."
             )
-    except (OSError, SelfsupError) as error:
-        warn_once(
-            f"The image cache in {cache_folder()} is not used, so loading is slower. {error} "
-            "SELFSUP_CACHE moves the cache, and SELFSUP_CACHE_MB sets its size on disk."
-        )
+        result.shard = entry.open()
+    if result.shard is not None:
+        mark_used(Path(result.shard.path))
+        _in_use.add(result.shard)
+    return result

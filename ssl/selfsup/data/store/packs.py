@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import functools
 import glob
 import hashlib
 import io
@@ -12,7 +12,8 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from selfsup.data.pixels.raster import Bands
 from selfsup.data.pixels.resize import shrink
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import raw_size
+from selfsup.data.store.cache_folder import NO_LOCK
 from selfsup.data.store.shard import DamagedShard, Shard, ShardWriter
 from selfsup.data.targets.labels import Labels
 from selfsup.data.threads import for_each_image, thread_count
@@ -42,7 +44,7 @@ MANIFEST = "pack.json"
 _FORMAT = "selfsup-pack"
 _RGB_BYTES, _ANY_BANDS = 1, 2  # versions
 
-_Record = tuple[bytes, int, int]
+_Record = tuple[bytes, int, int]  # a stored image, its height and its width
 
 
 class _ShardSet(ImageSet):
@@ -82,7 +84,7 @@ class _ShardSet(ImageSet):
         return width, height
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
-        if self._shard.raw:  # already what the cache would hold
+        if self._shard.raw:  # the cache would only hold a copy
             return None
         which = digest([self._shard.path, hashlib.sha256(indices.tobytes()).hexdigest()])
         return Fingerprint(which, file_state(self._shard.path))
@@ -100,7 +102,7 @@ def read_pack(folder: str, max_pixels: int) -> Dataset:
                 f"up to version {_ANY_BANDS}. Upgrade selfsup, or pack the images again."
             )
         for file, checksum in manifest.get("checksums", {}).items():
-            if _checksum(path.parent / file) != checksum:
+            if zlib.crc32((path.parent / file).read_bytes()) != checksum:
                 raise ValueError(f"{file} has changed")
         splits = {
             name: _read_split(path.parent, entry, tuple(manifest["classes"]), max_pixels)
@@ -114,14 +116,6 @@ def read_pack(folder: str, max_pixels: int) -> Dataset:
         raise SelfsupError(f"The pack {folder} is damaged ({error}). Pack it again.") from None
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with open(path, "rb") as file:
-        while chunk := file.read(2**20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
-
-
 def _read_split(
     folder: Path, entry: dict[str, Any], classes: tuple[str, ...], max_pixels: int
 ) -> ImageSet:
@@ -132,9 +126,8 @@ def _read_split(
         parts.append(_ShardSet(Shard(folder / file), names, count, max_pixels))
         count += len(parts[-1])
     labels = np.load(folder / entry["labels"]) if entry["labels"] else None
-    if not parts or {count, len(names), count if labels is None else len(labels)} != {
-        entry["count"]
-    }:
+    counts = {entry["count"], count, len(names), count if labels is None else len(labels)}
+    if not parts or len(counts) > 1:
         raise ValueError(f"the files of {entry['names']} hold different numbers of images")
     images = Chain(parts)
     if labels is not None:
@@ -145,37 +138,36 @@ def _read_split(
 
 
 def write_pack(
-    layout: Dataset,
+    dataset: Dataset,
     out: Path,
     side: int | None,
     jpeg_quality: int | None,
     shard_mb: float,
     settings: DataSettings,
 ) -> dict[str, Any]:
-    """Write `layout` to the new folder `out`, which appears whole or not at all."""
+    """Write `dataset` to the new folder `out`, which appears whole or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise SelfsupError(f"{out} already exists. Remove it, or choose another folder.")
-    pixels = find_format(Chain(list(layout.splits.values())), settings).pixels
+    pixels = find_format(Chain(list(dataset.splits.values())), settings).pixels
     if jpeg_quality is not None and not pixels.is_rgb:
         raise SelfsupError(f"JPEG holds 8-bit RGB, and the images are {pixels}. Leave out --jpeg.")
     try:
-        with _scratch_folder(out.resolve()) as scratch:
+        with _scratch_folder(out.resolve()) as folder:
+            writer = _PackWriter(folder, side, jpeg_quality, shard_mb * 2**20, settings, pixels)
             if jpeg_quality is None:
-                _check_space(layout, scratch, side, pixels)
-            manifest: dict[str, Any] = {
+                writer.check_space(dataset.splits.values())
+            splits = {name: writer.write(name, part) for name, part in dataset.splits.items()}
+            small_files = sorted(file for file in folder.iterdir() if file.suffix != ".shard")
+            manifest = {
                 "format": _FORMAT,
                 "version": _RGB_BYTES if pixels.is_rgb else _ANY_BANDS,
                 "shorter_side": side,
                 "jpeg_quality": jpeg_quality,
-                "classes": list(layout.classes),
-                "splits": {},
+                "classes": list(dataset.classes),
+                "splits": splits,
+                "checksums": {file.name: zlib.crc32(file.read_bytes()) for file in small_files},
             }
-            for name, images in layout.splits.items():
-                writer = _SplitWriter(scratch, name, images, side, jpeg_quality, settings, pixels)
-                manifest["splits"][name] = writer.write(shard_mb * 2**20)
-            lists = sorted(file for file in scratch.iterdir() if file.suffix != ".shard")
-            manifest["checksums"] = {file.name: _checksum(file) for file in lists}
-            write_json(scratch / MANIFEST, manifest)
+            write_json(folder / MANIFEST, manifest)
     except OSError as error:
         raise SelfsupError(f"Cannot write {out}: {error.strerror}.") from None
     return manifest
@@ -183,141 +175,109 @@ def write_pack(
 
 @contextlib.contextmanager
 def _scratch_folder(target: Path) -> Iterator[Path]:
-    """A folder that becomes `target` if the block succeeds. Those of killed packs are removed.
+    """A folder that becomes `target` if the block succeeds.
 
-    A live pack holds a lock on its folder, which the system frees when it dies.
+    A running `pack` holds a lock in its folder. Folders without a held lock were left by a killed
+    one, and are removed.
     """
+    from filelock import FileLock
+
     for leftover in target.parent.glob(f"{PARTIAL}*-{glob.escape(target.name)}"):
-        with contextlib.suppress(OSError), _held(leftover) as dead:
-            if dead:
-                shutil.rmtree(leftover)
+        with contextlib.suppress(*NO_LOCK), FileLock(leftover / "lock", timeout=0):
+            shutil.rmtree(leftover)
     scratch = target.with_name(f"{PARTIAL}{os.getpid()}-{target.name}")
-    scratch.mkdir(parents=True)
-    try:
-        with _held(scratch):
-            yield scratch
-            os.replace(scratch, target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        with contextlib.suppress(*NO_LOCK):
+            stack.enter_context(FileLock(scratch / "lock"))
+        (scratch / "pack").mkdir(parents=True)
+        yield scratch / "pack"
+        os.replace(scratch / "pack", target)
 
 
-@contextlib.contextmanager
-def _held(folder: Path) -> Iterator[bool]:
-    """Whether the folder's lock could be taken."""
-    descriptor, taken = os.open(folder, os.O_RDONLY), False
-    try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            taken = True
-        yield taken
-    finally:
-        os.close(descriptor)
+@dataclass
+class _PackWriter:
+    folder: Path
+    side: int | None
+    jpeg_quality: int | None
+    shard_bytes: float
+    settings: DataSettings
+    pixels: PixelFormat
 
-
-def _check_space(layout: Dataset, folder: Path, side: int | None, pixels: PixelFormat) -> None:
-    each = pixels.channels * np.dtype(pixels.dtype).itemsize
-    parts = layout.splits.values()
-    needed = sum(raw_size(part.sample_sizes(), side, len(part), each) for part in parts)
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise SelfsupError(
-            f"The pack needs about {needed / 2**30:,.1f} GB, and the disk has "
-            f"{free / 2**30:,.1f} GB free. Use --jpeg, or a smaller --size."
-        )
-
-
-class _SplitWriter:
-    def __init__(
-        self,
-        folder: Path,
-        name: str,
-        images: ImageSet,
-        side: int | None,
-        jpeg_quality: int | None,
-        settings: DataSettings,
-        pixels: PixelFormat,
-    ) -> None:
-        self._folder, self._name, self._images, self._pixels = folder, name, images, pixels
-        self._side, self._quality, self._settings = side, jpeg_quality, settings
-        self._encoding = "npy" if not pixels.is_rgb else "raw" if jpeg_quality is None else "jpeg"
-        self._kept = np.ones(len(images), dtype=bool)
-        self._skipped = 0
-
-    def _record(self, index: int) -> _Record:
-        if self._encoding == "npy":
-            return self._own_values(index)
-        pixels = np.ascontiguousarray(shrink(self._images.load(index, self._side), self._side))
-        height, width = pixels.shape[:2]
-        if self._quality is None:
-            return pixels.tobytes(), height, width
-        if max(height, width) > 65500:
-            raise UnreadableImage(self._images.path(index), "it is too long for a JPEG")
-        return simplejpeg.encode_jpeg(pixels, self._quality, fastdct=False), height, width
-
-    def _own_values(self, index: int) -> _Record:
-        """Two .npy arrays: the values unscaled, so that any range can be chosen, and a window."""
-        bands = self._images.bands(index)
-        with blamed_on(self._images.path(index)):
-            values = choose_bands(bands, self._pixels.bands, self._pixels.channels)
-        if values.dtype != np.uint8 and (gaps := missing(bands, values)).any():
-            values = np.where(gaps, np.float32("nan"), values)
-        values, record = shrink(values, self._side), io.BytesIO()
-        np.save(record, values)
-        np.save(record, np.array(bands.window or ()))
-        return record.getvalue(), values.shape[0], values.shape[1]
-
-    def _records(self) -> Iterator[_Record]:
-        images, label = self._images, f"Packing {self._name}"
-        threads = thread_count(images.typical_side())
-        for index, record in enumerate(for_each_image(self._record, len(images), label, threads)):
-            if isinstance(record, UnreadableImage):
-                self._skip(index, record)
-            else:
-                yield record
-
-    def _skip(self, index: int, error: UnreadableImage) -> None:
-        if self._name in HELD_OUT and not self._settings.skip_unreadable_val:
+    def check_space(self, splits: Iterable[ImageSet]) -> None:
+        pixel_bytes = self.pixels.channels * np.dtype(self.pixels.dtype).itemsize
+        needed = sum(raw_size(images, self.side, pixel_bytes) for images in splits)
+        if needed > (free := shutil.disk_usage(self.folder).free):
             raise SelfsupError(
-                f"{error} Leaving it out would change scores on the {self._name} split. Repair "
-                "or remove the file, or pass --skip-unreadable."
-            )
-        logger.warning(f"{error} It is left out.")
-        self._kept[index] = False
-        self._skipped += 1
-        if self._skipped > max(1, self._settings.max_unreadable * len(self._kept)):
-            raise SelfsupError(
-                f"More than {self._settings.max_unreadable:.0%} of the images are unreadable. "
-                "`selfsup check` lists them."
+                f"The pack needs about {needed / 2**30:,.1f} GB, and the disk has "
+                f"{free / 2**30:,.1f} GB free. Use --jpeg, or a smaller --size."
             )
 
-    def write(self, shard_bytes: float) -> dict[str, Any]:
+    def write(self, split: str, images: ImageSet) -> dict[str, Any]:
+        """Write the files of a split. Returns its entry in the manifest."""
+        encoding = "jpeg" if self.jpeg_quality else "raw" if self.pixels.is_rgb else "npy"
         shards: list[str] = []
-        records = self._records()
+        skipped: list[int] = []
+        records = self._records(split, images, skipped)
         for first in records:
-            shards.append(f"{self._name}-{len(shards):05d}.shard")
-            with atomic_path(self._folder / shards[-1]) as path, open(path, "wb", 2**20) as file:
+            shards.append(f"{split}-{len(shards):05d}.shard")
+            with atomic_path(self.folder / shards[-1]) as path, open(path, "wb", 2**20) as file:
                 writer = ShardWriter(file)
                 for record in itertools.chain([first], records):
                     writer.add(*record)
-                    if writer.size >= shard_bytes:
+                    if writer.size >= self.shard_bytes:
                         break
-                writer.finish(encoding=self._encoding)
-        kept, names_file = np.flatnonzero(self._kept), f"{self._name}-names.jsonl"
-        with atomic_path(self._folder / names_file) as path, open(path, "w") as lines:
-            lines.writelines(json.dumps(self._images.path(int(index))) + "\n" for index in kept)
-        return {
-            "count": len(kept),
-            "skipped": self._skipped,
-            "shards": shards,
-            "names": names_file,
-            "labels": self._save("labels", self._images.labels),
-            "groups": self._save("groups", self._images.groups),
-        }
+                writer.finish(encoding=encoding)
+        kept, names = np.delete(np.arange(len(images)), skipped), f"{split}-names.jsonl"
+        with atomic_path(self.folder / names) as path, open(path, "w") as lines:
+            lines.writelines(json.dumps(images.path(int(index))) + "\n" for index in kept)
+        entry = {"count": len(kept), "skipped": len(skipped), "shards": shards, "names": names}
+        for key, values in (("labels", images.labels), ("groups", images.groups)):
+            entry[key] = None if values is None else f"{split}-{key}.npy"
+            if values is not None:
+                with atomic_path(self.folder / str(entry[key])) as path:
+                    np.save(path, values[kept])
+        return entry
 
-    def _save(self, what: str, values: np.ndarray | None) -> str | None:
-        if values is None:
-            return None
-        file = f"{self._name}-{what}.npy"
-        with atomic_path(self._folder / file) as path:
-            np.save(path, values[self._kept])
-        return file
+    def _records(self, split: str, images: ImageSet, skipped: list[int]) -> Iterator[_Record]:
+        """The readable images. The indices of the others are added to `skipped`."""
+        encode = functools.partial(self._rgb if self.pixels.is_rgb else self._bands, images)
+        threads = thread_count(images.typical_side())
+        records = for_each_image(encode, len(images), f"Packing {split}", threads)
+        for index, record in enumerate(records):
+            if not isinstance(record, UnreadableImage):
+                yield record
+                continue
+            if split in HELD_OUT and not self.settings.skip_unreadable_val:
+                raise SelfsupError(
+                    f"{record} Leaving it out would change scores on the {split} split. Repair "
+                    "or remove the file, or pass --skip-unreadable."
+                )
+            logger.warning(f"{record} It is left out.")
+            skipped.append(index)
+            if len(skipped) > max(1, self.settings.max_unreadable * len(images)):
+                raise SelfsupError(
+                    f"More than {self.settings.max_unreadable:.0%} of the images are unreadable. "
+                    "`selfsup check` lists them."
+                )
+
+    def _rgb(self, images: ImageSet, index: int) -> _Record:
+        pixels = np.ascontiguousarray(shrink(images.load(index, self.side), self.side))
+        height, width = pixels.shape[:2]
+        if self.jpeg_quality is None:
+            return pixels.tobytes(), height, width
+        if max(height, width) > 65500:
+            raise UnreadableImage(images.path(index), "it is too long for a JPEG")
+        return simplejpeg.encode_jpeg(pixels, self.jpeg_quality, fastdct=False), height, width
+
+    def _bands(self, images: ImageSet, index: int) -> _Record:
+        """Two .npy arrays: the unscaled values, for a run to choose its range, and a window."""
+        bands = images.bands(index)
+        with blamed_on(images.path(index)):
+            values = choose_bands(bands, self.pixels.bands, self.pixels.channels)
+        if values.dtype != np.uint8 and (gaps := missing(bands, values)).any():
+            values = np.where(gaps, np.float32("nan"), values)
+        values, record = shrink(values, self.side), io.BytesIO()
+        np.save(record, values)
+        np.save(record, np.array(bands.window or ()))
+        return record.getvalue(), values.shape[0], values.shape[1]

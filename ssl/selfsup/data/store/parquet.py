@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import os
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,18 +29,17 @@ from selfsup.data.readers.lists.parquet_table import (
 from selfsup.data.readers.lists.read import join_lists
 from selfsup.data.readers.lists.stated import checked, line_to_paste
 from selfsup.data.settings import DataSettings
-from selfsup.data.store.cache_folder import cache_folder, locked, mark_used
-from selfsup.data.store.shard_names import shard_splits
-from selfsup.data.store.stored import StoredFile, has_room
+from selfsup.data.store.cache_folder import cache_folder, locked, make_room_for
+from selfsup.data.store.stored import StoredFile
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 
-_USUAL_COLUMNS = ("image", "img", "jpg", "png", "pixel_values")
+_USUAL_COLUMNS = ("image", "img", "jpg", "png", "pixel_values")  # as Hugging Face names them
 _ROW_BYTES = 24  # of a copy's table: offset, length and checksum
 
 
 def _leaf(column: Any) -> Any:
-    """The one field that was read of a struct."""
+    """The column's values. A struct column, such as Hugging Face's, is read with one field."""
     return column.flatten()[0] if column.type.num_fields else column
 
 
@@ -52,7 +50,7 @@ def _row_group(file: StoredFile, field: str, group: int) -> Any:
 
 
 class _ParquetSet(ImageSet):
-    """One file. Parquet gives no row without its whole group, so images are copied to the cache.
+    """One file. Parquet can only read whole row groups, so its images are copied to the cache.
 
     The copy has the image files end to end, then a table with a row for each.
     """
@@ -114,12 +112,11 @@ class _ParquetSet(ImageSet):
         return data
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint:
-        rows = hashlib.sha256(indices.tobytes()).hexdigest()
-        return Fingerprint(digest([self.file.place, self._field, rows]), self.file.state)
+        return self.file.fingerprint(indices, self._field)
 
 
 def holds_images(file: StoredFile) -> bool:
-    """If not, it may be a table of paths."""
+    """False for a table that only lists the paths of images."""
     with opened(file) as parquet:
         return bool(image_columns(parquet.schema_arrow))
 
@@ -135,50 +132,38 @@ def _image_column(file: StoredFile, schema: Any, stated: Any) -> str:
 
 
 def _read_split(
-    files: list[StoredFile], settings: DataSettings
-) -> tuple[Dataset, list[_ParquetSet]]:
+    files: Sequence[StoredFile], settings: DataSettings, parts: list[_ParquetSet]
+) -> Dataset:
+    """The files as one table with images. Each file's set is also added to `parts`."""
     stated = checked(settings.columns)
     with opened(files[0]) as parquet:
         schema = parquet.schema_arrow
     column = _image_column(files[0], schema, stated.get("path"))
     if len(named := class_names(schema)) == 1:
         stated.setdefault("label", next(iter(named)))
-    if named:  # these are whole names, whatever marks they hold
+    if named:  # never split the names of a ClassLabel, even if they contain commas
         stated.setdefault("separator", None)
     table = parquet_table(files, column)
     entries = Entries(table, find_columns(table, stated, 0), lambda cell: cell)
-    parts = [_ParquetSet(f, image_columns(schema)[column], settings.max_pixels) for f in files]
-    splits, paths = entries.splits(Chain(parts)), [file.name for file in files]
+    own = [_ParquetSet(file, image_columns(schema)[column], settings.max_pixels) for file in files]
+    parts += own
+    splits, paths = entries.splits(Chain(own)), [file.name for file in files]
     if len(folders := sorted(set(map(os.path.dirname, paths)))) > 1:
         table.notes.append(f"Files in both {folders[0]} and {folders[1]} are read as one split.")
-    return Dataset("", splits, table.notes, paths, used=dict.fromkeys(paths, "shards")), parts
+    return Dataset("", splits, table.notes, used=dict.fromkeys(paths, "shards"))
 
 
-def read_parquet(
-    files: Sequence[StoredFile], settings: DataSettings, root: str | None = None
-) -> Dataset:
-    """Files as one set or, when they were found below `root` and say so, as its splits."""
-    notes: list[str] = []
-    names = shard_splits([file.name for file in files], root, notes)
-    found = {
-        name: _read_split([file for file, own in zip(files, names) if own == name], settings)
-        for name in dict.fromkeys(names)
-    }
-    layouts = {name: own for name, (own, _) in found.items()}
-    layout = layouts[UNSPLIT] if UNSPLIT in layouts else join_lists(layouts)
-    parts = [part for _, own in found.values() for part in own]
-    for part in parts:
-        mark_used(part.copy)
-    wanted = [part for part in parts if not part.copy.exists()]
-    if not wanted or has_room(sum(part.bytes for part in wanted)):
-        for part in progress(wanted, "Unpacking Parquet", len(wanted)):
+def read_parquet(splits: Mapping[str, Sequence[StoredFile]], settings: DataSettings) -> Dataset:
+    parts: list[_ParquetSet] = []
+    found = {name: _read_split(files, settings, parts) for name, files in splits.items()}
+    dataset = found[UNSPLIT] if UNSPLIT in found else join_lists(found)
+    dataset.kind = "Parquet"
+    if make_room_for({part.copy: part.bytes for part in parts}):
+        for part in progress(parts, "Unpacking Parquet", len(parts)):
             part.unpack()
     else:
-        notes.append(
+        dataset.notes.append(
             "The images do not fit in the cache folder, so shuffled reading decodes a whole row "
             "group for each. Raise SELFSUP_CACHE_MB, or make a pack with `selfsup pack`."
         )
-    layout.kind = "Parquet"
-    layout.notes += notes
-    layout.watched += {os.path.dirname(file.name) or "." for file in files}
-    return layout
+    return dataset

@@ -1,10 +1,9 @@
-"""Files at an fsspec URL: read with retries, and kept in the cache folder where there is room."""
+"""Files at an fsspec URL: read with retries, and copied to the cache folder if there is room."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import io
 import os
 import shutil
 import time
@@ -18,8 +17,8 @@ from selfsup.data.fingerprints import Fingerprint, digest
 from selfsup.data.images import ImageSet
 from selfsup.data.names import NameTable, is_url
 from selfsup.data.pixels.decode import UnreadableImage
-from selfsup.data.store.cache_folder import cache_folder, locked, mark_used
-from selfsup.data.store.stored import StoredFile, has_room
+from selfsup.data.store.cache_folder import cache_folder, locked, make_room_for, mark_used
+from selfsup.data.store.stored import StoredFile
 from selfsup.errors import SelfsupError, missing_extra
 from selfsup.storage.atomic import atomic_path
 
@@ -27,140 +26,135 @@ T = TypeVar("T")
 
 _RETRIES = 7
 _FIRST_WAIT = 0.5  # seconds, doubled each time up to a minute
-_BLOCK = 2**23
-_FREE_SHARE = 0.1
+_BLOCK = 2**23  # bytes to request at once when a file is read from start to end
+_FREE_SHARE = 0.1  # of the disk, below which no more images of a list are kept
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "Last-Modified", "created")
 
 
 class Missing(SelfsupError):
-    """The server answered, and has no such file."""
+    """The server answered that it has no such file."""
 
 
 def _file_system(url: str) -> tuple[Any, str]:
-    """Asked for at each use, since a forked worker needs connections of its own."""
-    try:
-        import fsspec
+    """Called for each request, because a forked worker needs connections of its own."""
+    import fsspec
 
+    try:
         return fsspec.core.url_to_fs(url)
     except ImportError as error:
-        if url.startswith("s3"):
-            raise missing_extra("s3fs, which reads s3:// URLs,", "s3") from None
-        if url.startswith("http") or error.name == "fsspec":
-            raise missing_extra("fsspec with aiohttp, which reads URLs,", "remote") from None
+        if url.startswith(("s3", "http")):
+            extra = "s3" if url.startswith("s3") else "remote"
+            raise missing_extra(f"The package that reads {url}", extra) from None
         raise SelfsupError(f"Cannot read {url}: {error}. Add it with pip install.") from None
     except ValueError as error:
         raise SelfsupError(f"Cannot read {url}: {error}.") from None
 
 
-def _status(error: BaseException) -> int:
-    """The HTTP status that an error stands for. fsspec calls any failed HEAD a missing file."""
-    cause = error.__cause__
-    if isinstance(status := getattr(error, "status", getattr(cause, "status", None)), int):
-        return status
-    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-        return 403
-    is_hidden_failure = type(cause).__module__.startswith("aiohttp") or isinstance(cause, OSError)
-    return 404 if isinstance(error, FileNotFoundError) and not is_hidden_failure else 500
-
-
-def _retries() -> int:
-    stated = os.environ.get("SELFSUP_RETRIES") or str(_RETRIES)
-    if not stated.isdecimal():
-        raise SelfsupError(f"SELFSUP_RETRIES must be a whole number, but is '{stated}'.")
-    return int(stated)
-
-
-def ask(url: str, request: Callable[[Any, str], T]) -> T:
-    """`request(file system, path)`, tried again while the fault may pass."""
-    retries = _retries()
-    for attempt in range(retries + 1):
-        system, path = _file_system(url)
+def _with_retries(url: str, request: Callable[[Any, str], T]) -> T:
+    """Call `request(file system, path)`. Retry unless the file is missing or forbidden."""
+    retries = os.environ.get("SELFSUP_RETRIES") or str(_RETRIES)
+    if not retries.isdecimal():
+        raise SelfsupError(f"SELFSUP_RETRIES must be a whole number, but is '{retries}'.")
+    for attempt in range(int(retries) + 1):
         try:
-            return request(system, path)
+            return request(*_file_system(url))
         except SelfsupError:
             raise
-        except Exception as error:  # each store's library has errors of its own
-            status = _status(error)
-            reason = str(error.__cause__ or error).rstrip(".") or type(error).__name__
-        if status in (404, 410):
+        except Exception as error:  # each store's library has its own exception types
+            failure = error
+        kind, reason = type(failure).__name__, str(failure).rstrip(".")
+        status = getattr(failure, "status", None)  # only errors of plain HTTP have one
+        if isinstance(failure, FileNotFoundError) or status == 410:
             raise Missing(f"{url} does not exist.")
-        if status < 500 and status not in (408, 429):
+        if isinstance(failure, PermissionError) or status in (401, 403):
             raise SelfsupError(f"Cannot read {url}: {reason}. Check your credentials and rights.")
-        if attempt < retries:
-            warn_once(f"Requests to {'/'.join(url.split('/')[:3])} are failing, and are retried.")
+        if attempt < int(retries):
+            server = "/".join(url.split("/")[:3])
+            warn_once(f"Requests to {server} are failing ({kind}), and are retried.")
             time.sleep(min(_FIRST_WAIT * 2**attempt, 60))
     raise SelfsupError(
-        f"Cannot read {url} after {retries + 1} tries: {reason}. Resume when the server is back, "
-        "or raise SELFSUP_RETRIES."
+        f"Cannot read {url} after {attempt + 1} tries: {reason or kind}. Resume when the server is "
+        "back, or raise SELFSUP_RETRIES."
     )
 
 
 def _details(system: Any, path: str) -> dict[str, Any]:
     system.invalidate_cache()
-    return system.info(path)
+    try:
+        return system.info(path)
+    except FileNotFoundError:
+        if not path.startswith(("http://", "https://")):
+            raise
+        # Over HTTP, `info` reports every failure as a missing file. A read raises the true error.
+        system.cat_file(path, start=0, end=1)
+        raise ConnectionError("the server did not give the file's size") from None
 
 
 def exists(url: str) -> bool:
     try:
-        return ask(url, _details)["type"] == "file"
+        return _with_retries(url, _details)["type"] == "file"
     except Missing:
         return False
 
 
 def find(url: str, pattern: bool = False) -> list[str]:
-    """The URLs of the files that match a pattern, or that lie below a folder."""
+    """The URLs of the files that match a pattern, or that are anywhere below a folder."""
 
     def request(system: Any, path: str) -> list[str]:
         system.invalidate_cache()
         found = system.glob(path) if pattern else system.find(path)
-        start = len(path.partition("*")[0].partition("?")[0].partition("[")[0].rstrip("/"))
-        return [url[: url.rindex(path[:start].lstrip("/"))] + name.lstrip("/") for name in found]
+        # fsspec lists paths without the start of the URL, such as `s3://`. Put that back.
+        fixed = path.partition("*")[0].partition("?")[0].partition("[")[0].strip("/")
+        return [url[: url.rindex(fixed)] + name.lstrip("/") for name in found]
 
-    return sorted(ask(url, request))
+    return sorted(_with_retries(url, request))
 
 
 class RemoteFile(StoredFile):
-    """Read from its copy in the cache if there is one, and otherwise in ranges."""
+    """A large file that is read from its copy in the cache, or without one in byte ranges."""
 
     def __init__(self, url: str) -> None:
         self.name = self.place = url
-        self.size, self.state = self._version()
+        self.size, self.state = self._size_and_state()
         self.copy = cache_folder() / f"{digest([url, self.state])}.shard"
-
-    def _version(self) -> tuple[int, str]:
-        details = ask(self.name, _details)
-        mark = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
-        return details.get("size") or 0, f"{details.get('size')}:{mark}"
-
-    def is_kept(self) -> bool:
         with contextlib.suppress(OSError):
-            return self.size in (0, self.copy.stat().st_size)
-        return False
+            if self.size and self.copy.stat().st_size != self.size:
+                self.copy.unlink()
+
+    def _size_and_state(self) -> tuple[int, str]:
+        details = _with_retries(self.name, _details)
+        version = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
+        return details.get("size") or 0, f"{details.get('size')}:{version}"
+
+    def _check_unchanged(self) -> None:
+        if self._size_and_state()[1] != self.state:
+            raise self.changed()
 
     def download(self) -> str:
+        """Make sure that the cache has a copy, and return its path."""
+
         def request(system: Any, path: str) -> None:
             system.get_file(path, str(scratch))
+            self._check_unchanged()
             if self.size and scratch.stat().st_size != self.size:
-                self._check()
                 raise OSError("the download was cut short")
 
         with locked(self.copy.stem):
-            if not self.is_kept():
+            if not self.copy.exists():
                 with atomic_path(self.copy) as scratch:
-                    ask(self.name, request)
-                    self._check()
+                    _with_retries(self.name, request)
         mark_used(self.copy)
         return str(self.copy)
 
-    def _check(self) -> None:
-        if self._version()[1] != self.state:
-            raise self.changed()
-
     def open(self) -> BinaryIO:
+        from fsspec.spec import AbstractBufferedFile
+
         with contextlib.suppress(OSError):
-            if self.is_kept():
-                return open(self.copy, "rb")
-        return io.BufferedReader(_Ranges(self), _BLOCK)
+            return open(self.copy, "rb")
+        # fsspec seeks and buffers, and `read` adds the retries.
+        file = AbstractBufferedFile(None, self.name, block_size=_BLOCK, size=self.size)
+        file.cache.fetcher = lambda start, end: self.read(start, end - start)
+        return file
 
     def read(self, offset: int, length: int) -> bytes:
         with contextlib.suppress(OSError), open(self.copy, "rb") as file:
@@ -171,48 +165,24 @@ class RemoteFile(StoredFile):
             try:
                 data = system.cat_file(path, start=offset, end=offset + length)
             finally:
-                self._check()
+                self._check_unchanged()
             if len(data) > length:
                 raise SelfsupError(
-                    f"{self.name} does not fit in the cache, and its server sends no parts of "
-                    "files. Raise SELFSUP_CACHE_MB."
+                    f"{self.name} does not fit in the cache, and its server cannot send parts of "
+                    "a file. Raise SELFSUP_CACHE_MB."
                 )
             if len(data) < length:
                 raise OSError("the answer was cut short")
             return data
 
-        return ask(self.name, request) if length else b""
-
-
-class _Ranges(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(self._at, max(min(len(buffer), self._file.size - self._at), 0))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+        return _with_retries(self.name, request) if length else b""
 
 
 def fetch(urls: Sequence[str], notes: list[str]) -> list[RemoteFile]:
     """The files of one set. They are downloaded if all of them fit in the cache."""
     files = [RemoteFile(url) for url in progress(urls, "Finding files", len(urls))]
-    for file in files:
-        mark_used(file.copy)
-    wanted = [file for file in files if not file.is_kept()]
-    if not wanted or has_room(sum(file.size for file in wanted)):
-        for file in progress(wanted, "Downloading", len(wanted)):
+    if make_room_for({file.copy: file.size for file in files}):
+        for file in progress(files, "Downloading", len(files)):
             file.download()
     else:
         notes.append(
@@ -223,7 +193,7 @@ def fetch(urls: Sequence[str], notes: list[str]) -> list[RemoteFile]:
 
 
 class UrlSet(ImageSet):
-    """Image files at URLs. Their copies are good for as long as the list's `state` holds."""
+    """The image files of a list. Each is downloaded once for each `state` of the list's file."""
 
     def __init__(self, names: NameTable, root: str, state: str, max_pixels: int) -> None:
         self._names, self._root, self._state, self.max_pixels = names, root, state, max_pixels
@@ -238,16 +208,17 @@ class UrlSet(ImageSet):
     def encoded(self, index: int) -> bytes:
         url = self.path(index)
         key = digest([url, self._state])
+        # A copy ends with its checksum, so a partly written one is never used.
         copy = cache_folder() / "images" / key[:2] / key[2:]
         with contextlib.suppress(OSError):
             kept = copy.read_bytes()
             if kept[-16:] == hashlib.sha256(kept[:-16]).digest()[:16]:
                 return kept[:-16]
         try:
-            data = ask(url, lambda system, path: system.cat_file(path))
+            data = _with_retries(url, lambda system, path: system.cat_file(path))
         except Missing:
             raise UnreadableImage(url, "the server has no such file") from None
-        with contextlib.suppress(OSError):  # the checksum makes a partial copy harmless
+        with contextlib.suppress(OSError):
             copy.parent.mkdir(parents=True, exist_ok=True)
             disk = shutil.disk_usage(copy.parent)
             if disk.free > _FREE_SHARE * disk.total:

@@ -1,8 +1,8 @@
 """One memory-mapped file of images: the format of both the cache and packs.
 
-The file is the images end to end, then an (N, 4) little-endian int64 table of offset, length,
-height and width, then each image's CRC-32, then a JSON header, then that header's length (8 bytes)
-and MAGIC. The header's `checksum` covers the table and the CRCs. Shards without it have neither.
+It holds, in order: the images; an (N, 4) little-endian int64 table of offset, length, height and
+width; each image's CRC-32; a JSON header; the header's length in 8 bytes; and MAGIC. The header's
+`checksum` covers the table and the CRCs. Older shards have no `checksum` and no CRCs.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _FOOTER = struct.Struct("<Q8s")
 
 
 class DamagedShard(SelfsupError):
-    """Stored bytes that are not those that were written."""
+    """The shard's bytes are not those that were written."""
 
 
 class ShardWriter:
@@ -40,7 +40,7 @@ class ShardWriter:
         return len(self._sums)
 
     def add(self, data: bytes, height: int, width: int) -> None:
-        """Add raw levels or an encoded image. Empty `data` keeps a place for one not stored."""
+        """Add raw levels or an encoded image. Empty `data` is a placeholder for one left out."""
         self._rows.extend((self.size, len(data), height, width))
         self._sums.append(zlib.crc32(data))
         self.size += self._file.write(data)
@@ -57,7 +57,7 @@ class ShardWriter:
 class Shard:
     """A shard opened for reading. All processes share its pages through the page cache.
 
-    An image is checked when it is first read, and again once the file has been written to.
+    An image's CRC is checked on its first read, and again after the file has been modified.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -71,7 +71,7 @@ class Shard:
             raise SelfsupError(f"Cannot read the shard {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError, OverflowError, struct.error):
             raise DamagedShard(f"The shard {path} is cut short or damaged.") from None
-        # Anonymous memory is shared with forked workers, so that only one of them checks an image.
+        # Forked workers share this anonymous mapping, so that each image is checked only once.
         self._checked = np.frombuffer(mmap.mmap(-1, len(self) + 1), bool)[1:]
 
     def _read_table(self, memory: mmap.mmap) -> None:
@@ -98,23 +98,23 @@ class Shard:
         if self.raw and (lengths != heights * widths * self._channels * self._dtype.itemsize).any():
             raise ValueError
         stored = self.table[lengths > 0]
-        self._stack = None
+        self._stack = None  # all images as one array, if they have one size
         if self.raw and len(stored) and (stored[:, 2:] == stored[0, 2:]).all():
             shape = (len(stored), *stored[0, 2:], self._channels)
             self._stack = self._bytes[: stored[:, 1].sum()].view(self._dtype).reshape(shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.path,)  # a spawned worker maps the file, and is sent no pixels
+        return Shard, (self.path,)  # a spawned worker maps the file itself
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def _watch(self) -> None:
-        """Reading a mapped file past its new end would kill the process with SIGBUS."""
+    def _check_file(self) -> None:
+        """Notice a modified file. Reading a truncated one would kill the process with SIGBUS."""
         try:
             now = os.stat(self.path)
         except OSError:
-            return  # a deleted file lives on while it is mapped, as does a replaced one
+            return  # the mapping of a deleted or replaced file stays valid
         if now.st_ino == self._status.st_ino:
             if now.st_size < self._status.st_size:
                 raise DamagedShard(f"The shard {self.path} was cut short while it was in use.")
@@ -131,12 +131,12 @@ class Shard:
         return stored
 
     def data(self, index: int) -> bytes:
-        self._watch()
+        self._check_file()
         return self._stored(index).tobytes()
 
     def pixels(self, index: int) -> np.ndarray | None:
         """A read-only view of a raw image, or None if it was not stored."""
-        self._watch()
+        self._check_file()
         stored, shape = self._stored(index), (*self.table[index, 2:].tolist(), self._channels)
         return stored.view(self._dtype).reshape(shape) if len(stored) else None
 
@@ -147,7 +147,7 @@ class Shard:
         rows = self.table[indices]
         if not rows[:, 1].all():
             return None
-        self._watch()
+        self._check_file()
         for index in indices[~self._checked[indices]].tolist():
             self._stored(index)
         return self._stack.take(rows[:, 0] // self._stack[0].nbytes, axis=0)

@@ -1,4 +1,4 @@
-"""The names of shards: patterns that stand for many, and the split that one says."""
+"""File names of shards: expanding patterns, and finding the split in a name."""
 
 from __future__ import annotations
 
@@ -31,24 +31,24 @@ def expand(pattern: str, match: Callable[[str], list[str]] = glob.glob) -> list[
     return [path for option in options for path in expand(before + option + after, match)]
 
 
-def _split_of(path: str, root: str) -> str | None:
+def _split_of(path: str, root: str) -> str:
     """The split named by a shard's folder, or by a word of its name, as in `in1k-train-007.tar`."""
     words = re.split(r"[^a-z]+", path.removeprefix(root).lower())
-    return next(filter(None, map(split_name, words)), None)
+    return next(filter(None, map(split_name, words)), UNSPLIT)
 
 
-def shard_splits(paths: Sequence[str], root: str | None, notes: list[str]) -> list[str]:
-    """The split of each shard. They are one set unless they were found below `root` and say so."""
-    named = [_split_of(path, root or os.path.dirname(path)) for path in paths]
-    if len(set(named)) < 2:
-        return [UNSPLIT] * len(paths)
-    if root is None:
-        if len(set(named) - {None}) > 1:
-            notes.append("These shards are read as one set. Give their folder to keep the splits.")
-        return [UNSPLIT] * len(paths)
-    if None in named:
+def by_split(paths: Sequence[str], root: str | None, notes: list[str]) -> dict[str, list[str]]:
+    """The shards of each split. Their names count only if they were found in a folder, `root`."""
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        splits.setdefault(_split_of(path, root or os.path.dirname(path)), []).append(path)
+    if root is None and len(splits.keys() - {UNSPLIT}) > 1:
+        notes.append("These shards are read as one set. Give their folder to keep the splits.")
+    if root is None or len(splits) == 1:
+        return {UNSPLIT: list(paths)}
+    if UNSPLIT in splits:
         raise SelfsupError(
-            f"Other shards are named for a split, but {paths[named.index(None)]} is not. Put "
-            "train, val or test in its name, or move it away."
+            f"Other shards are named for a split, but {splits[UNSPLIT][0]} is not. Put train, val "
+            "or test in its name, or move it away."
         )
-    return list(filter(None, named))
+    return splits

@@ -1,8 +1,9 @@
-"""Large files that are read by offset for a whole run, and the indexes kept of them."""
+"""Large files that are read by offset throughout a run, and their cached indexes."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import zipfile
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from selfsup.data.fingerprints import digest, file_state
-from selfsup.data.store.cache_folder import cache_folder, locked, make_room, mark_used
+from selfsup.data.fingerprints import Fingerprint, digest, file_state
+from selfsup.data.store.cache_folder import cache_folder, locked, mark_used
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 
@@ -19,23 +20,20 @@ Arrays = dict[str, np.ndarray]
 
 
 class StoredFile:
-    """A file that must stay as it was found. None is held open: a set can have thousands.
+    """A file that must not change during a run. Each read reopens it, as a set can have thousands.
 
     Attributes:
-        name: What messages call it.
-        place: Where it is, from any folder.
-        state: Differs from run to run if the file does.
+        name: The path as the user gave it, for messages.
+        place: The absolute path.
+        state: A string that changes when the file does.
     """
 
     def __init__(self, path: str) -> None:
         self.name, self.place, self.state = path, os.path.realpath(path), file_state(path)
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise SelfsupError(f"Cannot read {path}: {error.strerror}.") from None
         if not os.path.isfile(path):
-            raise SelfsupError(f"Cannot read {path}: it is not a regular file.")
-        self.size, self._written = status.st_size, status.st_mtime_ns
+            raise SelfsupError(f"Cannot read {path}: it does not exist, or is not a regular file.")
+        status = os.stat(path)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
 
     def open(self) -> BinaryIO:
         try:
@@ -43,7 +41,7 @@ class StoredFile:
         except OSError as error:
             raise SelfsupError(f"Cannot read {self.name}: {error.strerror}.") from None
         status = os.fstat(file.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._written):
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             file.close()
             raise self.changed()
         return file
@@ -52,6 +50,11 @@ class StoredFile:
         with self.open() as file:
             return os.pread(file.fileno(), length, offset)
 
+    def fingerprint(self, rows: np.ndarray, column: str = "") -> Fingerprint:
+        """Identifies some of the file's images to the image cache."""
+        which = digest([self.place, column, hashlib.sha256(rows.tobytes()).hexdigest()])
+        return Fingerprint(which, self.state)
+
     def changed(self) -> SelfsupError:
         return SelfsupError(
             f"{self.name} was changed or replaced while it was being read, so its images would no "
@@ -59,26 +62,15 @@ class StoredFile:
         )
 
 
-def has_room(needed: int) -> bool:
-    """Make room in the cache for `needed` more bytes, if that can be done."""
-    try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        return os.access(cache_folder(), os.W_OK) and make_room(needed, 0) >= needed
-    except OSError:
-        return False
-
-
 def indexed(kind: str, file: StoredFile, scan: Callable[[StoredFile], Arrays]) -> Arrays:
-    """Scan a file once, and keep what was found in the cache. `kind` names the scan's version."""
-    key = digest([kind, file.place])
-    entry = cache_folder() / f"{key}.npz"
-    with locked(key):
-        unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+    """`scan(file)`, kept in the cache until the file changes. Change `kind` when `scan` does."""
+    entry = cache_folder() / f"{digest([kind, file.place, file.state])}.npz"
+    with locked(entry.stem):
+        unusable = (OSError, ValueError, EOFError, zipfile.BadZipFile)
         with contextlib.suppress(*unusable), open(entry, "rb") as stream, np.load(stream) as saved:
-            if saved["state"] == file.state:
-                mark_used(entry)
-                return dict(saved)
+            mark_used(entry)
+            return dict(saved)
         index = scan(file)
         with contextlib.suppress(SelfsupError), atomic_path(entry) as scratch:
-            np.savez(scratch, state=file.state, **index)  # type: ignore[arg-type]
+            np.savez(scratch, **index)  # type: ignore[arg-type]
         return index

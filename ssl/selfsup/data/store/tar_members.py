@@ -1,38 +1,34 @@
-"""What each member of a WebDataset shard is: an image, its label, or unused and why."""
+"""Sorts the members of a WebDataset shard into images, their labels, and unused files."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import tarfile
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from selfsup.data.names import is_hidden, is_image_name, is_unread_picture
 from selfsup.data.store.stored import StoredFile
 from selfsup.errors import SelfsupError
 
-COMPANION = "a further picture of another image's sample"
-BROKEN_LINK = "a link, which is not followed"
-UNREAD_PICTURE = "a picture of a type that is not read"
-STRAY_LABEL = "a label of no image"
+_COMPANION = "a further picture of another image's sample"
+_LINK = "a link, which is not followed"
+_UNREAD_PICTURE = "a picture of a type that is not read"
+_STRAY_LABEL = "a label of no image"
+WORTH_A_NOTE = (_COMPANION, _LINK, _UNREAD_PICTURE, _STRAY_LABEL)
 
 _LABEL_ENDING = re.compile(r"\.(cls|class|label|cls\.txt|json)$", re.I)
 _MASK_PART = re.compile(r"mask|seg|label|depth|^gt$", re.I)
 _LARGEST_LABEL = 2**20
 
-Key = tuple[str, int]  # a name without its ending, and how often that name came before
-
 
 @dataclass
 class Member:
-    """`sample` is the name up to its first dot, which WebDataset's files of one sample share."""
-
     name: str
-    own: Key
-    sample: Key
     offset: int
     length: int
     label: str | None = None
@@ -40,7 +36,7 @@ class Member:
 
 @dataclass
 class Contents:
-    """`labels` counts the members that label an image. `unused` has names and reasons."""
+    """`labels` counts the members that label an image. `unused` has (name, reason) pairs."""
 
     images: list[Member] = field(default_factory=list)
     labels: int = 0
@@ -50,12 +46,8 @@ class Contents:
 def read_contents(file: StoredFile) -> Contents:
     found = Contents()
     try:
-        with file.open() as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
-            pictures, labels = _sort(archive, found)
-            stream.seek(archive.offset)
-            # tarfile takes a cut or a damaged header for the end.
-            if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it has no end mark")
+        with file.open() as stream:
+            pictures, labels = _read_members(stream, found.unused)
     except OSError as error:
         raise SelfsupError(f"Cannot read the shard {file.name}: {error.strerror}.") from None
     except tarfile.TarError as error:
@@ -63,104 +55,104 @@ def read_contents(file: StoredFile) -> Contents:
             f"The shard {file.name} is compressed, cut short or not a tar file ({error}). "
             "Decompress it, or copy it again."
         ) from None
-    _pair(pictures, labels, found)
+    _pair(file.name, pictures, labels, found)
     return found
 
 
-def _files(archive: tarfile.TarFile) -> Iterator[tuple[str, tuple[int, int] | None]]:
-    """Each member's name, and the offset and length of its content if it has any."""
-    places: dict[str, tuple[int, int] | None] = {}
-    while (member := archive.next()) is not None:
-        archive.members.clear()  # type: ignore[attr-defined]  # tarfile keeps every one
-        name = member.name.removeprefix("./")
-        if member.isreg():
-            places[name] = member.offset_data, member.size
-        elif member.islnk():  # tar stores the second name of one file as a link to the first
-            places[name] = places.get(member.linkname.removeprefix("./"))
-        if not member.isdir():
-            yield name, places.get(name)
-
-
-def _sort(archive: tarfile.TarFile, found: Contents) -> tuple[list[Member], list[Member]]:
-    pictures: list[Member] = []
-    labels: list[Member] = []
-    # Class folders that each count from 0, joined without their folders, repeat their names.
-    seen: dict[str, set[str]] = {}
-    repeats: Counter[str] = Counter()
-    last = ""
-    for name, place in _files(archive):
-        folder, slash, base = name.rpartition("/")
-        ending = _LABEL_ENDING.search(name)
-        if any(is_hidden(part) for part in name.split("/") if part not in (".", "..")):
-            found.unused.append((name, "hidden"))
-        elif place is None:
-            found.unused.append((name, BROKEN_LINK))
-        elif ending is None and not is_image_name(base):
-            why = UNREAD_PICTURE if is_unread_picture(base) else "neither an image nor a label"
-            found.unused.append((name, why))
-        else:
-            own = name[: ending.start()] if ending else name.rpartition(".")[0]
-            sample = folder + slash + base.partition(".")[0]
-            part = name[len(sample) :] if ending or name.endswith(".npy") else own[len(sample) :]
-            if part in seen.setdefault(sample, set()) and (sample != last or name in seen[sample]):
-                seen[sample].clear()
-                repeats[sample] += 1
-            seen[sample].update((part, name))
-            last, turn = sample, repeats[sample]
-            member = Member(name, (own, turn), (sample, turn), *place)
-            if ending is None:
-                pictures.append(member)
-            elif (label := _label(archive, member)) is None:
-                found.unused.append((name, "holds no label"))
+def _read_members(
+    stream: BinaryIO, unused: list[tuple[str, str]]
+) -> tuple[list[Member], list[Member]]:
+    """The pictures and the label files. All other members are added to `unused`."""
+    pictures, labels, spans = [], [], {}
+    with tarfile.open(fileobj=stream, mode="r:") as archive:
+        while (info := archive.next()) is not None:
+            archive.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header
+            name, target = info.name.removeprefix("./"), info.linkname.removeprefix("./")
+            if info.isdir():
+                continue
+            if info.isreg():
+                spans[name] = info.offset_data, info.size
+            elif info.islnk() and target in spans:  # a hard link: a second name for one file
+                spans[name] = spans[target]
+            if any(is_hidden(part) for part in name.split("/") if part not in (".", "..")):
+                unused.append((name, "hidden"))
+            elif name not in spans:
+                unused.append((name, _LINK))
+            elif is_image_name(name):
+                pictures.append(Member(name, *spans[name]))
+            elif not _LABEL_ENDING.search(name):
+                why = _UNREAD_PICTURE if is_unread_picture(name) else "neither an image nor a label"
+                unused.append((name, why))
+            elif label := _read_label(stream, name, *spans[name]):
+                labels.append(Member(name, *spans[name], label))
             else:
-                member.label = label
-                labels.append(member)
+                unused.append((name, "holds no label"))
+        stream.seek(archive.offset)
+        # tarfile takes a cut or a damaged header for the end of the archive.
+        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it has no end mark")
     return pictures, labels
 
 
-def _label(archive: tarfile.TarFile, member: Member) -> str | None:
-    if member.length > _LARGEST_LABEL:
+def _read_label(stream: BinaryIO, name: str, offset: int, length: int) -> str | None:
+    if length > _LARGEST_LABEL:
         return None
-    assert archive.fileobj is not None
-    archive.fileobj.seek(member.offset)
-    text = archive.fileobj.read(member.length).decode("utf-8-sig", "backslashreplace").strip()
-    if member.name.lower().endswith(".json"):
+    stream.seek(offset)
+    text = stream.read(length).decode("utf-8-sig", "backslashreplace").strip()
+    if name.lower().endswith(".json"):
         try:
             record = json.loads(text)
             value = next(record[key] for key in ("cls", "label", "class") if key in record)
         except (ValueError, TypeError, StopIteration, RecursionError):
             return None
         text = str(value) if isinstance(value, int | str) else ""
-    return None if text in ("", "-1") else unicodedata.normalize("NFC", text)
+    return None if text == "-1" else unicodedata.normalize("NFC", text)
 
 
-def _pair(pictures: list[Member], labels: list[Member], found: Contents) -> None:
-    by_key: dict[Key, Member] = {}
+def _split_name(name: str) -> tuple[str, str, bool]:
+    """`a/1.mask.png` as its sample `a/1`, its part `mask`, and whether it is a .npy array."""
+    folder, slash, base = name.rpartition("/")
+    sample, _, part = base.rpartition(".")[0].partition(".")
+    return folder + slash + sample, part, name.lower().endswith(".npy")
+
+
+def _pair(shard: str, pictures: list[Member], labels: list[Member], found: Contents) -> None:
+    """Leave out each sample's extra pictures, and give the others their labels."""
+    # A stem has several labels where shards that each count from 0 were joined into one.
+    by_stem: dict[str, list[Member]] = {}
     for label in sorted(labels, key=lambda member: member.name.lower().endswith(".json")):
-        if by_key.setdefault(label.own, label) is not label:
+        same_stem = by_stem.setdefault(_LABEL_ENDING.sub("", label.name), [])
+        if same_stem and same_stem[0].name != label.name:
             found.unused.append((label.name, "its image has another label file"))
-    arrays = {image.name for image in pictures if image.name.lower().endswith(".npy")}
-    plain = {i.sample for i in pictures if i.own == i.sample and i.name not in arrays}
-    photographed = {image.sample for image in pictures if not _MASK_PART.search(_part(image))}
-    used = set()
-    for image in pictures:
-        # `1.mask.png` accompanies `1.jpg`, but `cat.2.jpg` is one of a numbered series.
-        part = _part(image)
-        is_array = image.name in arrays
-        is_further = image.sample in plain and (part.isalpha() or is_array)
-        is_mask = image.sample in photographed and _MASK_PART.search(part)
-        if (is_further or is_mask) and (image.own not in by_key or is_array):
-            found.unused.append((image.name, COMPANION))
+        else:
+            same_stem.append(label)
+    names = [_split_name(picture.name) for picture in pictures]
+    has_main = {sample for sample, part, is_array in names if not part and not is_array}
+    has_photo = {sample for sample, part, _ in names if not _MASK_PART.search(part)}
+    labelled = defaultdict(list)
+    for picture, (sample, part, is_array) in zip(pictures, names):
+        stem = picture.name.rpartition(".")[0]
+        # `1.mask.png` belongs to `1.jpg`, but `cat.2.jpg` is one of a numbered series.
+        is_extra = sample in has_main and (part.isalpha() or is_array)
+        is_mask = sample in has_photo and _MASK_PART.search(part)
+        if (is_extra or is_mask) and (stem not in by_stem or is_array):
+            found.unused.append((picture.name, _COMPANION))
             continue
-        # `a.jpg.cls` is how some tools name the label of `a.jpg`.
-        keys = (image.own, (image.name, image.own[1]), image.sample)
-        if key := next((key for key in keys if key in by_key), None):
-            image.label = by_key[key].label
-            used.add(key)
-        found.images.append(image)
-    found.labels = len(used)
-    found.unused += [(label.name, STRAY_LABEL) for key, label in by_key.items() if key not in used]
-
-
-def _part(image: Member) -> str:
-    return image.own[0][len(image.sample[0]) + 1 :]
+        found.images.append(picture)
+        # The label of `a.rgb.jpg` is in `a.rgb.cls`, `a.rgb.jpg.cls` or `a.cls`.
+        key = next((key for key in (stem, picture.name, sample) if key in by_stem), None)
+        labelled[key].append(picture)
+    for stem, own in by_stem.items():
+        images = labelled[stem]
+        if not images:
+            found.unused += [(label.name, _STRAY_LABEL) for label in own]
+            continue
+        names_repeat = len(own) > 1 or len({image.name for image in images}) < len(images)
+        if names_repeat and len(own) != len(images):
+            raise SelfsupError(
+                f"{shard} has {len(images)} image(s) and {len(own)} label(s) named {stem}, so they "
+                "cannot be paired. Give each sample a name of its own."
+            )
+        found.labels += len(own)
+        for image, label in zip(images, itertools.cycle(own)):
+            image.label = label.label

@@ -3,56 +3,52 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from selfsup.console import progress
 from selfsup.data.dataset import Dataset
-from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.fingerprints import Fingerprint
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.inventory import Inventory
 from selfsup.data.names import class_order
 from selfsup.data.pixels.decode import UnreadableImage
-from selfsup.data.store import tar_members
-from selfsup.data.store.shard_names import shard_splits
 from selfsup.data.store.stored import Arrays, StoredFile, indexed
+from selfsup.data.store.tar_members import WORTH_A_NOTE, read_contents
 from selfsup.data.targets.labels import Labels
 from selfsup.errors import SelfsupError
 
-_WORTH_A_NOTE = (
-    *(tar_members.COMPANION, tar_members.BROKEN_LINK),
-    *(tar_members.UNREAD_PICTURE, tar_members.STRAY_LABEL),
-)
-
 
 def _scan(file: StoredFile) -> Arrays:
-    """`rows` has each image's offset, length, end of its name in `names`, and label or -1."""
-    found = tar_members.read_contents(file)
+    """The shard's index. The last three arrays are only for notes.
+
+    A row has an image's offset, its length, the end of its name in `names`, and its label or -1.
+    """
+    found = read_contents(file)
     classes: dict[str, int] = {}
     rows, names = [], bytearray()
     for image in found.images:
         names += image.name.encode("utf-8", "surrogateescape")
         label = -1 if image.label is None else classes.setdefault(image.label, len(classes))
         rows.append((image.offset, image.length, len(names), label))
-    left = [[name for name, why in found.unused if why == reason] for reason in _WORTH_A_NOTE]
+    unused = [[name for name, why in found.unused if why == reason] for reason in WORTH_A_NOTE]
     folders = {os.path.dirname(image.name) for image in found.images}
     return {
         "rows": np.array(rows, np.int64).reshape(-1, 4),
         "names": np.frombuffer(names, np.uint8),
         "classes": np.array(list(classes), dtype=str),
-        "left": np.array(list(map(len, left))),
-        "examples": np.array([names[0] if names else "" for names in left]),
-        "folders": np.array(sorted(folders)[:: max(len(folders) - 1, 1)], dtype=str),
+        "unused_counts": np.array(list(map(len, unused))),
+        "unused_examples": np.array([names[0] if names else "" for names in unused]),
+        "folders": np.array(sorted(folders)[-2:], dtype=str),
     }
 
 
 class _TarSet(ImageSet):
     def __init__(self, file: StoredFile, max_pixels: int) -> None:
         self.file, self.max_pixels = file, max_pixels
-        self.index = indexed("tar 2", file, _scan)
+        self.index = indexed("tar 3", file, _scan)
 
     def __len__(self) -> int:
         return len(self.index["rows"])
@@ -69,12 +65,11 @@ class _TarSet(ImageSet):
             raise UnreadableImage(self.path(index), str(error.strerror)) from None
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint:
-        places = self.index["rows"][indices, 0]
-        which = digest([self.file.place, hashlib.sha256(places.tobytes()).hexdigest()])
-        return Fingerprint(which, self.file.state)
+        return self.file.fingerprint(self.index["rows"][indices, 0])
 
 
 def _join(shards: list[_TarSet]) -> ImageSet:
+    """The shards as one set, with their classes matched by name."""
     images = Chain(shards)
     classes = class_order(name for shard in shards for name in shard.index["classes"].tolist())
     if not classes:
@@ -82,8 +77,8 @@ def _join(shards: list[_TarSet]) -> ImageSet:
     places = {name: place for place, name in enumerate(classes)}
     parts = []
     for shard in shards:
-        moved = np.array([*(places[name] for name in shard.index["classes"].tolist()), -1])
-        parts.append(moved[shard.index["rows"][:, 3]])
+        renumbered = np.array([*(places[name] for name in shard.index["classes"].tolist()), -1])
+        parts.append(renumbered[shard.index["rows"][:, 3]])
     labels = np.concatenate(parts)
     if (labels < 0).any():
         raise SelfsupError(
@@ -96,10 +91,10 @@ def _join(shards: list[_TarSet]) -> ImageSet:
 
 def _notes(shards: list[_TarSet]) -> list[str]:
     notes = []
-    for place, reason in enumerate(_WORTH_A_NOTE):
-        if found := [shard for shard in shards if shard.index["left"][place]]:
-            count = sum(int(shard.index["left"][place]) for shard in found)
-            example = f"{found[0].file.name}/{found[0].index['examples'][place]}"
+    for place, reason in enumerate(WORTH_A_NOTE):
+        if found := [shard for shard in shards if shard.index["unused_counts"][place]]:
+            count = sum(int(shard.index["unused_counts"][place]) for shard in found)
+            example = f"{found[0].file.name}/{found[0].index['unused_examples'][place]}"
             notes.append(f"Left out {count:,} member(s) such as {example}: {reason}.")
     for shard in shards:
         if len(folders := shard.index["folders"]) > 1 and not len(shard.index["classes"]):
@@ -114,23 +109,19 @@ def _notes(shards: list[_TarSet]) -> list[str]:
 
 def _account(files: Sequence[StoredFile], inventory: Inventory) -> None:
     for file in files:
-        found = tar_members.read_contents(file)
+        found = read_contents(file)
         inventory.count("labels", found.labels)
         for name, reason in found.unused:
             inventory.leave(f"{file.name}/{name}", reason)
 
 
-def read_tars(files: Sequence[StoredFile], max_pixels: int, root: str | None = None) -> Dataset:
-    """Shards as one set or, when they were found below `root` and say so, as its splits."""
-    paths = [file.name for file in files]
-    notes: list[str] = []
-    names = shard_splits(paths, root, notes)
-    shards = [_TarSet(file, max_pixels) for file in progress(files, "Indexing shards", len(files))]
+def read_tars(splits: Mapping[str, Sequence[StoredFile]], max_pixels: int) -> Dataset:
+    files = [file for own in splits.values() for file in own]
+    shards = {f: _TarSet(f, max_pixels) for f in progress(files, "Indexing shards", len(files))}
     return Dataset(
         "WebDataset shards",
-        {name: _join([s for s, own in zip(shards, names) if own == name]) for name in set(names)},
-        notes + _notes(shards),
-        watched=[*paths, *{os.path.dirname(path) or "." for path in paths}, root or paths[0]],
-        used=dict.fromkeys(paths, "shards"),
+        {name: _join([shards[file] for file in own]) for name, own in splits.items()},
+        _notes(list(shards.values())),
+        used={file.name: "shards" for file in files},
         account=functools.partial(_account, files),
     )

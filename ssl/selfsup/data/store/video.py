@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import os
 import threading
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from selfsup.console import progress
-from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.fingerprints import Fingerprint
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.names import is_url, is_video_name
 from selfsup.data.pixels.decode import UnreadableImage
@@ -21,15 +20,16 @@ from selfsup.data.store.stored import Arrays, StoredFile, indexed
 from selfsup.errors import SelfsupError, missing_extra
 
 _INTERVAL = 1.0
-_SAMPLE = 64
-# Naming the formats keeps out playlists, which would have FFmpeg open other files and URLs.
+_SAMPLE = 64  # paths to look at, to learn whether a set has videos
+# Only these formats: a playlist would make FFmpeg open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf,m4v,h264"}
 
-_threads = threading.local()  # each one's open video
+_threads = threading.local()  # each thread keeps its last video open
 
 
 @contextlib.contextmanager
-def _library(name: str) -> Iterator[Any]:
+def _pyav(name: str) -> Iterator[Any]:
+    """Yields PyAV, and turns its errors into an UnreadableImage called `name`."""
     try:
         import av
     except ImportError:
@@ -42,7 +42,7 @@ def _library(name: str) -> Iterator[Any]:
 
 def _scan(file: StoredFile) -> Arrays:
     """The time stamps of all frames and of the key frames, without decoding."""
-    with _library(file.name) as av, av.open(file.place, container_options=_OPTIONS) as video:
+    with _pyav(file.name) as av, av.open(file.place, container_options=_OPTIONS) as video:
         if not video.streams.video:
             raise UnreadableImage(file.name, "it holds no video")
         stream = video.streams.video[0]
@@ -61,7 +61,7 @@ def _scan(file: StoredFile) -> Arrays:
 
 
 class _Cursor:
-    """An open video. It counts frames from a key frame, as AVI has no true time for the others."""
+    """An open video. It finds a frame by counting from a key frame: AVI times only those."""
 
     def __init__(self, file: StoredFile, index: Arrays, av: Any) -> None:
         self.file, self.process = file, os.getpid()
@@ -77,7 +77,7 @@ class _Cursor:
         # Reading on is cheaper than seeking, when frames are asked for in order.
         if (key != self._key or number < self._next) and not self._seek(key):
             return None
-        self._key = -1  # in case decoding fails
+        self._key = -1  # if decoding raises, the next call must seek
         found = next(itertools.islice(self._frames, number - self._next, None), None)
         self._key, self._next = key, number + 1
         return found
@@ -85,7 +85,7 @@ class _Cursor:
     def _seek(self, key: int) -> bool:
         self._key, stamp = -1, int(self._keys[key])
         self._next = int(self._stamps.searchsorted(stamp))
-        # Some formats seek by guesswork, and land past the key frame.
+        # Seeking is inexact in some formats. If it passes the key frame, start further back.
         for start in (stamp, int(self._keys[max(key - 1, 0)]), 0):
             self._video.seek(start, stream=self._stream)
             frames = self._video.decode(self._stream)
@@ -97,7 +97,7 @@ class _Cursor:
 
 
 class _Frames(ImageSet):
-    """Of one video: the first frame in each interval."""
+    """The first frame in each interval of one video."""
 
     def __init__(self, path: str, interval: float, max_pixels: int) -> None:
         self._file, self.max_pixels = StoredFile(path), max_pixels
@@ -115,8 +115,8 @@ class _Frames(ImageSet):
         return f"{self._file.name}#t={self._seconds[index]:.3f}"
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        self._file.open().close()  # which refuses a file that has changed
-        with _library(self.path(index)) as av:
+        self._file.open().close()  # raises if the file has changed
+        with _pyav(self.path(index)) as av:
             cursor = getattr(_threads, "cursor", None)
             if cursor is None or (cursor.file, cursor.process) != (self._file, os.getpid()):
                 cursor = _threads.cursor = _Cursor(self._file, self._index, av)
@@ -127,14 +127,13 @@ class _Frames(ImageSet):
         return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint:
-        frames = hashlib.sha256(self._numbers[indices].tobytes()).hexdigest()
-        return Fingerprint(digest([self._file.place, frames]), self._file.state)
+        return self._file.fingerprint(self._numbers[indices])
 
 
 def as_frames(
     images: ImageSet, interval: float | None, faults: list[str], notes: list[str]
 ) -> ImageSet:
-    """`images` with the frames of each video in its place. They share its label and group."""
+    """`images` with each video replaced by its frames, which get its label and group."""
     is_number = isinstance(interval, int | float) and not isinstance(interval, bool)
     if interval is not None and not (is_number and interval > 0):
         raise SelfsupError(f"data.frame_interval must be seconds above 0, not {interval!r}.")
