@@ -55,6 +55,13 @@ def test_each_band_has_its_own_gain_and_a_quarter_drop_out():
     assert (make({**view, "band_dropout": 1}, images[..., :1], one, size=4) == 30000).all()
 
 
+@pytest.mark.parametrize("pixels", FORMATS, ids=str)
+def test_the_reference_pipeline_solarises_any_bands(pixels):
+    images = noise(2, pixels)
+    views = make({**WHOLE, "solarize_prob": 1}, images, pixels, "reference", 40)
+    assert np.array_equal(views, np.minimum(images, pixels.top - images))
+
+
 def test_the_reference_pipeline_gives_bands_the_same_statistics():
     pixels = PixelFormat(4, "uint16", (0, 1))
     images = noise(1, pixels, 12) // np.uint16([1, 2, 4, 8])

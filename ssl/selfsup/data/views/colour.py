@@ -30,7 +30,7 @@ def _gray(red: Any, green: Any, blue: Any) -> Any:
 
 @inner
 def _turn_hue(red: Any, green: Any, blue: Any, sixths: Any) -> Any:
-    """The trip through HSV. Hue is kept multiplied by chroma, which spares the division."""
+    """Convert to HSV, shift the hue, and convert back. Using hue x chroma saves a division."""
     high, low = maximum(maximum(red, green), blue), minimum(minimum(red, green), blue)
     chroma = high - low
     two = chroma + chroma

@@ -8,7 +8,6 @@ own view has none, so nothing waits for the device.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,36 +15,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from selfsup.data.views import draws
-from selfsup.data.views.fast import FastViews
 from selfsup.data.views.view import View
 from selfsup.storage.pixel_format import PixelFormat
 
-Plan = dict[str, Tensor]
+Plan = dict[str, Tensor]  # for one view of a batch, the parameters of the steps after the crop
 
-_HUE_SLOT = 3
-
-
-class Crops(FastViews):
-    """A batch that is cropped, flipped and turned. `plans` says what is left to do."""
-
-    def __init__(self, views: Sequence[View], keys: np.ndarray, pixels: PixelFormat) -> None:
-        super().__init__(views, keys, pixels)
-        self._colour = pixels.is_colour
-
-    def _rows(self, samples: slice, sizes: np.ndarray) -> np.ndarray:
-        rows = super()._rows(samples, sizes).copy()
-        rows[..., draws.GRAY : draws.AMOUNTS] = rows[..., draws.COLUMNS :] = 0
-        rows[..., draws.ORDER : draws.COLUMNS] = draws.SKIP
-        return rows
-
-    def plans(self) -> list[Plan]:
-        pairs = zip(self._views, self._draws.parameters)
-        return [_plan(view, rows, self._colour, self._channels) for view, rows in pairs]
+_HUE_SLOT = 3  # of the 7 slots in which colour operations run
 
 
-def _plan(view: View, rows: np.ndarray, colour: bool, channels: int) -> Plan:
+def make_plan(view: View, rows: np.ndarray, pixels: PixelFormat) -> Plan:
     """Small float32 tensors, a row for each sample. Steps that the view never takes are absent."""
-    plan = {}
+    plan, colour, channels = {}, pixels.is_colour, pixels.channels
     if view.jitter_prob:
         plan.update(_jitter_plan(rows, colour, channels))
     if colour and view.gray_prob:
@@ -55,16 +35,20 @@ def _plan(view: View, rows: np.ndarray, colour: bool, channels: int) -> Plan:
     if view.blur_prob:
         reach = min(math.ceil(3 * view.blur_sigma[1]), view.side - 1)
         sigma, offsets = rows[:, [draws.SIGMA]].astype(float), np.abs(np.arange(-reach, reach + 1))
-        bell = np.exp(-0.5 * (offsets / np.maximum(sigma, 1e-9)) ** 2)
-        bell *= offsets <= np.ceil(3 * sigma)
-        plan["bell"] = bell / bell.sum(1, keepdims=True)
+        weights = np.exp(-0.5 * (offsets / np.maximum(sigma, 1e-9)) ** 2)
+        weights *= offsets <= np.ceil(3 * sigma)
+        plan["blur"] = weights / weights.sum(1, keepdims=True)
     if view.solarize_prob:
         plan["threshold"] = np.where(rows[:, draws.SOLARIZE], 0.5, 2)
     return {name: torch.from_numpy(np.array(values, np.float32)) for name, values in plan.items()}
 
 
 def _jitter_plan(rows: np.ndarray, colour: bool, channels: int) -> dict[str, np.ndarray]:
-    """Hue costs the most, so all samples turn it at once, with up to three blends on each side."""
+    """Brightness, contrast and saturation as `factor * image + rests * (mean, gray)` in each slot.
+
+    Hue is the slowest step, so it runs once for the whole batch. Each sample's other operations
+    are shifted into the slots before and after it.
+    """
     order = rows[:, draws.ORDER : draws.COLUMNS].astype(int)
     samples, is_hue = np.arange(len(rows))[:, None], order == draws.HUE
     amounts = rows[samples, draws.AMOUNTS + order]
@@ -74,8 +58,8 @@ def _jitter_plan(rows: np.ndarray, colour: bool, channels: int) -> dict[str, np.
         gains = rows[:, None, draws.COLUMNS : draws.COLUMNS + channels]
         factors = np.where((order == draws.SATURATION)[..., None], gains, factors)
         return {"factors": factors, "rests": rests * (1, 0)}
-    turn = np.where(is_hue.any(1), is_hue.argmax(1), (order == draws.SKIP).argmax(1))
-    slots = np.arange(4) + _HUE_SLOT - turn[:, None]
+    hue_at = np.where(is_hue.any(1), is_hue.argmax(1), (order == draws.SKIP).argmax(1))
+    slots = np.arange(4) + _HUE_SLOT - hue_at[:, None]
     plan = {"factors": np.ones((len(rows), 7, 3)), "rests": np.zeros((len(rows), 7, 2))}
     plan["factors"][samples, slots], plan["rests"][samples, slots] = factors, rests
     return {**plan, "hue": (amounts * is_hue).sum(1)}
@@ -83,7 +67,7 @@ def _jitter_plan(rows: np.ndarray, colour: bool, channels: int) -> dict[str, np.
 
 @torch.no_grad()
 def finish(levels: Tensor, plan: Plan, pixels: PixelFormat) -> Tensor:
-    """The views that (N, C, H, W) crops become, as levels."""
+    """Run the plan's steps on (N, C, H, W) crops."""
     steps = {name: values[..., None, None] for name, values in plan.items()}
     images = levels.float().div_(pixels.top)
     for slot in range(plan["factors"].shape[1] if "factors" in plan else 0):
@@ -98,8 +82,8 @@ def finish(levels: Tensor, plan: Plan, pixels: PixelFormat) -> Tensor:
         images = torch.lerp(images, _gray(images), steps["gray"][:, None])
     if "kept" in plan:
         images = images * steps["kept"]
-    if "bell" in plan:
-        images = _blur(images, steps["bell"])
+    if "blur" in plan:
+        images = _blur(images, steps["blur"])
     if "threshold" in plan:
         images = torch.where(images < steps["threshold"][:, None], images, 1 - images)
     rounded = images.clamp_(0, 1).mul_(pixels.top).round_()
@@ -121,13 +105,13 @@ def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     return high - chroma * torch.minimum(phases, 4 - phases).clamp_(0, 1)
 
 
-def _blur(images: Tensor, bell: Tensor) -> Tensor:
-    """Sums of shifted copies: a convolution on a GPU may round to TF32's 10 bits."""
-    reach, side = bell.shape[1] // 2, images.shape[2]
+def _blur(images: Tensor, weights: Tensor) -> Tensor:
+    """Adds shifted copies, because a convolution on a GPU may round to TF32's 10 bits."""
+    reach, side = weights.shape[1] // 2, images.shape[2]
     images = F.pad(images, [reach] * 4, "reflect")
     for axis in (3, 2):
-        total = images.narrow(axis, 0, side) * bell[:, :1]
+        total = images.narrow(axis, 0, side) * weights[:, :1]
         for tap in range(1, 2 * reach + 1):
-            total.addcmul_(images.narrow(axis, tap, side), bell[:, tap, None])
+            total.addcmul_(images.narrow(axis, tap, side), weights[:, tap, None])
         images = total
     return images

@@ -17,12 +17,12 @@ from selfsup.data.views.view import View
 TOP, LEFT, HEIGHT, WIDTH, FLIP, VERTICAL_FLIP, ANGLE, GRAY, SIGMA, SOLARIZE = range(10)
 AMOUNTS = 10  # four columns: the amount of each colour operation
 ORDER = 14  # four columns: the operations in the order in which they run, or SKIP
-COLUMNS = 18  # rows for bands go on with each band's gain, and then whether each is dropped
+COLUMNS = 18  # without colours, each band's gain follows, then whether each is dropped
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 SKIP = -1
 
-_ATTEMPTS = 10
+_ATTEMPTS = 10  # to draw a crop that fits in the image, as in torchvision
 _ORDERS = np.array(list(itertools.permutations(range(4))))
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
@@ -84,10 +84,10 @@ class Draws:
         rows[..., SOLARIZE] = solarize < setting("solarize_prob")
         strengths = setting("jitter")
         if bands:
-            gains, turns = np.moveaxis(of_bands.reshape(2, bands, *keys.shape), 1, -1)
+            gains, priorities = np.moveaxis(of_bands.reshape(2, bands, *keys.shape), 1, -1)
             strengths[SATURATION], strengths[HUE] = setting("gain") if bands > 1 else 0, 0
             rows[..., COLUMNS:-bands] = 1 + (2 * gains - 1) * strengths[SATURATION, ..., None]
-            drawn = turns.argsort().argsort() < dropped_bands(bands)
+            drawn = priorities.argsort().argsort() < dropped_bands(bands)
             rows[..., -bands:] = drawn & (gray < setting("dropout"))[..., None]
         low, high = np.maximum(1 - strengths, 0), 1 + strengths
         low[HUE], high[HUE] = -strengths[HUE], strengths[HUE]
@@ -108,7 +108,7 @@ class Draws:
         height, width, found = tried_heights[first], tried_widths[first], fits[first]
         down, across = self._place[..., samples]
         top, left = down * (heights - height + 1), across * (widths - width + 1)
-        if not found.all():  # then the largest central crop with a permitted shape
+        if not found.all():  # fall back to the largest central crop with an allowed ratio
             narrowest, widest = self._ratios
             height = np.where(found, height, np.clip(np.rint(widths / narrowest), 1, heights))
             width = np.where(found, width, np.clip(np.rint(heights * widest), 1, widths))

@@ -1,8 +1,7 @@
-"""The fast pipeline: hands decoded images and drawn parameters to the compiled routine."""
+"""The fast pipeline: passes decoded images and their random parameters to the compiled kernel."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -15,51 +14,47 @@ from selfsup.data.views.view import View
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, PixelFormat
 
-_SPARE = 48  # how many levels the routine's vectors may reach past the last pixel
+_SPARE = 48  # how many levels the kernel's vectors may reach past the last pixel
 _CACHE_LINE, _HUGE_PAGE = 64, 2**21
 
 
-@functools.cache
 def prepare(top: int = 255) -> Callable[..., int]:
-    """Compile the routine, or load it. Called before workers start, so that they inherit it."""
-    try:
-        from selfsup.data.views import kernel
-    except ImportError as error:
-        raise SelfsupError(
-            f"The fast pipeline needs numba, which did not load ({error}). Run "
-            "`pip install -U numba`, or set train_dataloader.dataset.pipeline=reference."
-        ) from error
+    """Compile the kernel, or load it. Called before workers start, so that they inherit it."""
+    from selfsup.data.views import kernel  # numba is slow to import
+
     return kernel.compiled(top)
 
 
 def _empty_levels(length: int, pixels: PixelFormat) -> Tensor:
     if torch.utils.data.get_worker_info() is None:
-        # numpy asks for huge pages, and whole ones spare most of the page faults of a fresh batch.
+        # numpy asks for huge pages. Aligning a new batch to them avoids most of its page faults.
         spare = _HUGE_PAGE if length >= _HUGE_PAGE else 0
         levels = np.empty(length + 2 * spare, pixels.level_type)
         start = spare and -levels.ctypes.data % spare // levels.itemsize
         return torch.from_numpy(levels[start : start + length])
-    # As torch's own collation does: a batch made in shared memory leaves a worker uncopied.
+    # In a worker, allocate in shared memory as torch's collation does, which saves a copy.
     empty = torch.from_numpy(np.empty(0, pixels.level_type))
     return torch.empty_like(empty).set_(torch.UntypedStorage._new_shared(length * empty.itemsize))
 
 
 class FastViews:
-    """One batch of views in the making. `add` takes its images in order, a few at a time."""
+    """Makes one batch of views. With `crop_only`, it leaves colours and blur to the device."""
 
-    def __init__(self, views: Sequence[View], keys: np.ndarray, pixels: PixelFormat = RGB) -> None:
+    def __init__(
+        self, views: Sequence[View], keys: np.ndarray, pixels: PixelFormat, crop_only: bool
+    ) -> None:
         self._views, self._count, self._done = views, keys.shape[1], 0
-        self._channels = pixels.channels
-        self._draws = draws.Draws(views, keys, 0 if pixels.is_colour else pixels.channels)
+        self._channels, self._crop_only = pixels.channels, crop_only
+        self.draws = draws.Draws(views, keys, 0 if pixels.is_colour else pixels.channels)
         self._renderer = Renderer(pixels)
         lengths = (self._count * pixels.channels * view.side**2 + _SPARE for view in views)
         self._levels = [_empty_levels(length, pixels) for length in lengths]
         self._arrays = [flat.numpy() for flat in self._levels]
 
     def next_side(self, width: int, height: int) -> int:
-        """The shorter side to which the next image may shrink before one of its crops does."""
+        """The shortest side at which no crop of the next image has fewer pixels than its view."""
         sample = slice(self._done, self._done + 1)
-        rows = self._draws.rows(sample, np.array([height]), np.array([width]))
+        rows = self.draws.rows(sample, np.array([height]), np.array([width]))
         crops = rows[:, 0, [draws.HEIGHT, draws.WIDTH]].min(axis=1)
         share = max(view.side / crop for view, crop in zip(self._views, crops.tolist()))
         return math.ceil(min(width, height) * share)
@@ -71,7 +66,11 @@ class FastViews:
         else:
             groups = [image[None] for image in images]
             sizes = np.array([image.shape[:2] for image in images])
-        rows = self._rows(slice(self._done, self._done + len(images)), sizes)
+        rows = self.draws.rows(slice(self._done, self._done + len(images)), *sizes.T)
+        if self._crop_only:
+            rows = rows.copy()
+            rows[..., draws.GRAY : draws.AMOUNTS] = rows[..., draws.COLUMNS :] = 0
+            rows[..., draws.ORDER : draws.COLUMNS] = draws.SKIP
         start = 0
         for group in groups:
             for view, own_rows, out in zip(self._views, rows, self._arrays):
@@ -79,9 +78,6 @@ class FastViews:
                 self._renderer.draw(group, own_rows[start : start + len(group)], view, target)
             start += len(group)
         self._done += start
-
-    def _rows(self, samples: slice, sizes: np.ndarray) -> np.ndarray:
-        return self._draws.rows(samples, *sizes.T)
 
     def tensors(self) -> list[Tensor]:
         """One (N, C, H, W) channels-last tensor of levels for each view."""
@@ -92,13 +88,13 @@ class FastViews:
 
 
 class Renderer:
-    """Calls the compiled routine with buffers that are large enough. Not for two threads."""
+    """Calls the kernel with buffers that are large enough. It is not thread-safe."""
 
     def __init__(self, pixels: PixelFormat = RGB) -> None:
-        self._routine, self._channels = prepare(pixels.top), pixels.channels
         from selfsup.data.views import kernel
 
-        self._kernel = kernel
+        self._kernel, self._channels = kernel, pixels.channels
+        self._routine = kernel.compiled(pixels.top)
         self._scratch = np.empty(0, np.float32)
         self._corner = np.empty(0, pixels.level_type)
 

@@ -21,7 +21,7 @@ BLOCK = 3 * LANES  # filters work on three vectors at a time
 def resize_table(
     table: Any, pitch: int, source: int, size: int, flip: bool, cubic: bool, unit: float
 ) -> None:
-    """Pillow's antialiased resampling of `source` positions to `size`, which divides by `unit`."""
+    """Pillow's antialiased weights from `source` positions to `size`, divided by `unit`."""
     scale = source / size
     narrowing = 1.0 / scale if scale > 1.0 else 1.0
     support = (2.0 if cubic else 1.0) / narrowing
@@ -110,17 +110,14 @@ def filter_strip(
     step = channels * LANES
     for x in range(size):
         first, taps, weights = unpack(source, step, advance(table, x * pitch))
-        for channel in range(
-            0, step - 3 * LANES, 4 * LANES
-        ):  # four sums do not wait for each other
+        # Four channels at a time, because independent sums run in parallel in the CPU.
+        for channel in range(0, step - 3 * LANES, 4 * LANES):
             a = b = c = d = splat(0.0)
             for tap in range(taps):
                 weight, at = splat(weights[tap]), channel + tap * step
                 a, b = a + weight * load(first, at), b + weight * load(first, at + LANES)
-                c, d = (
-                    c + weight * load(first, at + 2 * LANES),
-                    d + weight * load(first, at + BLOCK),
-                )
+                c = c + weight * load(first, at + 2 * LANES)
+                d = d + weight * load(first, at + BLOCK)
             store_block(target, x * step + channel, (a, b, c))
             store(target, x * step + channel + BLOCK, d)
         for channel in range(channels // 4 * 4 * LANES, step, LANES):

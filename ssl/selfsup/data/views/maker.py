@@ -1,7 +1,8 @@
-"""From a config's list of views to the pipelines that make them."""
+"""Builds a config's list of views, and sends each to the pipeline that makes it."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from selfsup.data.batches.base import Moment
-from selfsup.data.views import device, fast
+from selfsup.data.views import device
 from selfsup.data.views.draws import view_keys
+from selfsup.data.views.fast import FastViews, prepare
 from selfsup.data.views.mmcv_pipelines import build_transform, is_pipeline, views_of
 from selfsup.data.views.progressive import Progressive
 from selfsup.data.views.reference import Transform, TransformedViews, reference_transform
@@ -48,10 +50,10 @@ class ViewMaker:
         self.pipeline, self.pixels = pipeline, pixels
         self.progressive = Progressive.from_config(progressive)
         if pipeline != "reference" and any(isinstance(view, View) for view in self.views):
-            fast.prepare(pixels.top)
+            prepare(pixels.top)
 
     def source_side(self) -> int | None:
-        """The shorter side that images need. None: their own, for a transform we cannot judge."""
+        """The shorter side that images need. None: their full size, for a user's transform."""
         sides = [view.source_side() for view in self.views if isinstance(view, View)]
         return max(sides) if len(sides) == len(self.views) else None
 
@@ -73,53 +75,51 @@ class ViewMaker:
                 reference_transform(v, self.pixels) if isinstance(v, View) else v for v in views
             ]
         keys = view_keys(moment.seed, moment.epoch, indices, len(views))
-        compiled = device.Crops if self.pipeline == "device" else fast.FastViews
-        return PendingViews(views, keys, self.pixels, compiled)
+        return PendingViews(views, keys, self.pixels, crop_only=self.pipeline == "device")
 
     def finish(self, views: Sequence[Tensor], plans: Sequence[device.Plan]) -> list[Tensor]:
-        """Do what the device pipeline has left, wherever the tensors are."""
+        """Run the device pipeline's remaining steps, on the tensors' device."""
         pairs = zip(views, plans)
         return [device.finish(view, plan, self.pixels) if plan else view for view, plan in pairs]
 
 
 class PendingViews:
-    """A batch in the making. `add` takes its images in order, a few at a time."""
+    """A batch that is being made. `add` takes its images in order, a few at a time."""
 
     def __init__(
-        self,
-        views: Sequence[Any],
-        keys: np.ndarray,
-        pixels: PixelFormat,
-        renderer: type[fast.FastViews],
+        self, views: Sequence[Any], keys: np.ndarray, pixels: PixelFormat, crop_only: bool
     ) -> None:
-        compiled = np.array([isinstance(view, View) for view in views])
-        self._places = np.argsort(np.argsort(~compiled, kind="stable"))
-        self._parts: list[fast.FastViews | TransformedViews] = [
-            kind([views[i] for i in np.flatnonzero(chosen).tolist()], keys[chosen], pixels)
-            for kind, chosen in ((renderer, compiled), (TransformedViews, ~compiled))
-            if chosen.any()
-        ]
+        self._views, self._pixels, self._crop_only = views, pixels, crop_only
+        is_view = np.array([isinstance(view, View) for view in views])
+        compiled, others = (list(itertools.compress(views, own)) for own in (is_view, ~is_view))
+        self._fast = FastViews(compiled, keys[is_view], pixels, crop_only) if compiled else None
+        self._others = TransformedViews(others, keys[~is_view], pixels) if others else None
 
     def next_side(self, width: int, height: int) -> int:
-        """The shorter side that the next image needs, which has this size."""
-        part = self._parts[-1]  # the crops of other transforms are not known in advance
-        if isinstance(part, fast.FastViews):
-            return part.next_side(width, height)
-        return min(width, height)
+        """The shorter side at which to decode the next image, given its full size."""
+        if self._others or not self._fast:  # their crops are not known in advance
+            return min(width, height)
+        return self._fast.next_side(width, height)
 
     def add(self, images: Sequence[np.ndarray] | np.ndarray) -> None:
-        for part in self._parts:
-            part.add(images)
+        for part in (self._fast, self._others):
+            if part:
+                part.add(images)
 
     def tensors(self) -> list[Tensor]:
         """One (N, C, H, W) channels-last tensor of levels for each view, in the config's order."""
-        made = [tensor for part in self._parts for tensor in part.tensors()]
-        return [made[place] for place in self._places]
+        compiled, others = (part.tensors() if part else [] for part in (self._fast, self._others))
+        return [(compiled if isinstance(view, View) else others).pop(0) for view in self._views]
 
     def plans(self) -> list[device.Plan]:
         """What `ViewMaker.finish` has left to do for each view."""
-        left = self._parts[0].plans() if isinstance(self._parts[0], device.Crops) else []
-        return [left[place] if place < len(left) else {} for place in self._places]
+        if not (self._crop_only and self._fast):
+            return [{} for _ in self._views]
+        rows = iter(self._fast.draws.parameters)
+        return [
+            device.make_plan(view, next(rows), self._pixels) if isinstance(view, View) else {}
+            for view in self._views
+        ]
 
 
 def _expand(config: Any, image_size: int, pixels: PixelFormat) -> list[View | Transform]:

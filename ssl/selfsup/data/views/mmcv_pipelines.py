@@ -19,13 +19,13 @@ from selfsup.errors import SelfsupError
 from selfsup.registry import TRANSFORMS, check_arguments
 from selfsup.storage.pixel_format import PixelFormat
 
-# Reading, normalising and batching are not a view's work here.
+# Steps that are skipped, because selfsup reads, normalises and batches by itself.
 _DONE_ELSEWHERE = (
     *("LoadImageFromFile", "Normalize", "ToTensor", "ImageToTensor", "Collect"),
     *("PackInputs", "PackSelfSupInputs", "PackClsInputs"),
 )
 _STAGES = ("crop", "flip", "jitter", "gray", "blur", "solarize")
-_NOTHING = View(flip=0, jitter_prob=0, gray_prob=0, blur_prob=0, blur_min_size=0)
+_CROP_ONLY = View(flip=0, jitter_prob=0, gray_prob=0, blur_prob=0, blur_min_size=0)
 _BGR_LUMA = (0.114, 0.587, 0.299)
 
 Stage = tuple[str, dict[str, Any]]  # its name, and the keys of View that it sets
@@ -37,7 +37,7 @@ def is_pipeline(steps: Any) -> bool:
 
 
 def build_transform(config: Any) -> Any:
-    """From our registry or its parent, which is mmcv's. Importing mmcv is slow, so it waits."""
+    """Build from our registry or from mmcv's. mmcv is slow to import, so only when needed."""
     if _kind(config) and _kind(config) not in TRANSFORMS.names():
         import mmcv.transforms  # noqa: F401
     return TRANSFORMS.build(config)
@@ -105,18 +105,18 @@ def _random_blur(sigma_min: float, sigma_max: float, prob: float = 0.5) -> Stage
 
 def _blur(magnitude_range: Any, magnitude_std: Any, prob: float = 0.5) -> Stage:
     if magnitude_std != "inf":
-        raise SelfsupError("GaussianBlur draws its sigma evenly here: set magnitude_std='inf'.")
+        raise SelfsupError("GaussianBlur supports only a uniform sigma: set magnitude_std='inf'.")
     return "blur", dict(blur_sigma=magnitude_range, blur_prob=prob)
 
 
 def _solarize(threshold: int = 128, thr: int = 128, prob: float = 0.5) -> Stage:
     if (threshold, thr) != (128, 128):
-        raise SelfsupError("Solarising starts at 128 here. Register a transform for another.")
+        raise SelfsupError("Solarize supports only threshold=128. Register your own transform.")
     return "solarize", dict(solarize_prob=prob)
 
 
-# mmcv itself has none of these.
-_OURS: dict[str, Callable[..., Stage]] = {
+# mmselfsup and mmpretrain have these steps, but mmcv does not, so we supply them.
+_OWN_STEPS: dict[str, Callable[..., Stage]] = {
     "RandomResizedCrop": _crop,
     "ColorJitter": _jitter,
     "RandomGaussianBlur": _random_blur,
@@ -127,12 +127,12 @@ _OURS: dict[str, Callable[..., Stage]] = {
 
 
 def _stage(step: Any) -> Stage | None:
-    """What a step is in a `View`, if a `View` can do the same."""
+    """The step as keys of `View`, or None if a `View` cannot do the same."""
     kind = _kind(step)
     if kind in TRANSFORMS.names():
         return None
-    if kind in _OURS:
-        return _OURS[kind](**_arguments(step, _OURS[kind]))
+    if kind in _OWN_STEPS:
+        return _OWN_STEPS[kind](**_arguments(step, _OWN_STEPS[kind]))
     keys = dict(step) if isinstance(step, Mapping) else {}
     keys.pop("type", None)
     chance = keys.pop("prob", None)
@@ -154,6 +154,7 @@ def _stage(step: Any) -> Stage | None:
 
 
 def _as_view(steps: Sequence[Any]) -> View | None:
+    """The steps as one `View`, if they start with a crop and follow the order of _STAGES."""
     keys: dict[str, Any] = {}
     reached = 0
     for stage in map(_stage, steps):
@@ -161,14 +162,14 @@ def _as_view(steps: Sequence[Any]) -> View | None:
             return None
         reached = _STAGES.index(stage[0])
         keys.update(stage[1])
-    return dataclasses.replace(_NOTHING, **keys) if "size" in keys else None
+    return dataclasses.replace(_CROP_ONLY, **keys) if "size" in keys else None
 
 
 def _step(step: Any, pixels: PixelFormat) -> Any:
     kind = _kind(step)
-    if kind in _OURS and (stage := _stage(step)):
-        view = dataclasses.replace(_NOTHING, **stage[1]).resolve(224)
-        return _OfPicture(reference_steps(view, pixels)[stage[0]], pixels)
+    if kind in _OWN_STEPS and (stage := _stage(step)):
+        view = dataclasses.replace(_CROP_ONLY, **stage[1]).resolve(224)
+        return _TorchvisionStep(reference_steps(view, pixels)[stage[0]], pixels)
     if isinstance(step, Mapping) and "transforms" in step:  # one of mmcv's wrappers
         step = {**step, "transforms": _nested(step["transforms"], pixels)}
     built = build_transform(step) if isinstance(step, Mapping | str) else step
@@ -183,33 +184,39 @@ def _nested(steps: Any, pixels: PixelFormat) -> Any:
     return _step(steps, pixels)
 
 
-def _swapped(image: np.ndarray, pixels: PixelFormat) -> np.ndarray:
-    """RGB as BGR, and back."""
+def _swap_rb(image: np.ndarray, pixels: PixelFormat) -> np.ndarray:
+    """RGB to BGR, or back."""
     return np.ascontiguousarray(image[..., ::-1]) if pixels.is_colour else image
 
 
 @dataclasses.dataclass
-class _OfPicture:
+class _TorchvisionStep:
     """One of torchvision's transforms as a step."""
 
     transform: Callable[[Any], Any]
     pixels: PixelFormat
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        image = transformed(self.transform, _swapped(results["img"], self.pixels), self.pixels)
-        return {**results, "img": _swapped(image, self.pixels), "img_shape": image.shape[:2]}
+        image = transformed(self.transform, _swap_rb(results["img"], self.pixels), self.pixels)
+        return {
+            **results,
+            "img": _swap_rb(image, self.pixels),
+            "img_shape": image.shape[:2],
+        }
 
 
 @dataclasses.dataclass
 class Steps(DictTransform):
+    """A pipeline that runs step by step. It takes and gives RGB, and its steps see BGR."""
+
     steps: Sequence[Any]
     pixels: PixelFormat
 
     def __call__(self, results: Any) -> Any:
-        results["img"] = _swapped(results["img"], self.pixels)
+        results["img"] = _swap_rb(results["img"], self.pixels)
         for step in self.steps:
             results = step(results)
             if not isinstance(results, dict):
                 raise SelfsupError(f"The step {step} must give its dict back, with the key 'img'.")
             results["img"] = np.atleast_3d(results["img"])  # OpenCV drops the axis of one channel
-        return {**results, "img": _swapped(results["img"], self.pixels)}
+        return {**results, "img": _swap_rb(results["img"], self.pixels)}

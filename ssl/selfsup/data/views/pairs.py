@@ -14,7 +14,7 @@ _IMAGES_AT_ONCE = 8
 
 
 class ViewPairs(BatchSet):
-    """SimCLR's two views, the same at every validation and for every recipe, so scores compare."""
+    """SimCLR's two views with a fixed seed, so that scores compare across epochs and recipes."""
 
     def __init__(self, images: ImageSet, image_size: int) -> None:
         self._images, self._maker = images, ViewMaker(None, image_size, pixels=images.pixels)
@@ -23,7 +23,7 @@ class ViewPairs(BatchSet):
         return len(self._images)
 
     def batch(self, indices: Sequence[int], moment: Moment) -> dict[str, Any]:
-        # Unreadable files get stand-ins in silence: the pass over the plain images reports them.
+        # Unreadable files are replaced silently, because the pass without views reports them.
         views, side = self._maker.begin(indices, Moment()), self._maker.source_side()
         for start in range(0, len(indices), _IMAGES_AT_ONCE):
             part = indices[start : start + _IMAGES_AT_ONCE]

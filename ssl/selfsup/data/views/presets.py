@@ -1,4 +1,4 @@
-"""Views for a domain: which changes leave the subject the same, and which destroy meaning."""
+"""The presets of `--views`, which limit a recipe's augmentations to those that suit a domain."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from selfsup.registry import DATASETS, argument_names
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """It sets a recipe's flips and turns. Its crops and colour changes it can only soften.
+    """Replaces a recipe's flips and rotations. It can only weaken crops and colour changes.
 
     Attributes:
         any_way_up: Mirror both ways and turn by quarters.
@@ -33,7 +33,7 @@ class Preset:
     def apply(self, given: Mapping[str, Any]) -> dict[str, Any]:
         view = View(**{key: value for key, value in given.items() if key != "type"})
         low, high = view.scale
-        # Multi-crop's small views keep their part: showing less than the large ones.
+        # Multi-crop's small views must still show less of the image than the large ones.
         least = self.area * min(1.0, view.size_ratio) ** 2
         return {
             **given,
@@ -58,7 +58,7 @@ PRESETS = {
 
 
 def with_preset(name: Any, dataset: Mapping[str, Any]) -> dict[str, Any]:
-    """A data set's config under the preset `name`. Other transforms than `View` stay."""
+    """A data set's config under the preset `name`. Only `View` entries change."""
     if not isinstance(name, str) or name not in PRESETS:
         raise SelfsupError(f"Unknown --views '{name}'. {suggest(str(name), PRESETS)}")
     preset, views = PRESETS[name], dataset.get("views") or ()

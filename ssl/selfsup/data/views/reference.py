@@ -36,6 +36,9 @@ def reference_steps(view: View, pixels: PixelFormat) -> dict[str, Transform]:
     turn = transforms.RandomChoice([transforms.RandomRotation((a, a)) for a in (0, 90, 180, 270)])
     jitter = transforms.ColorJitter(*view.jitter)
     gray = transforms.RandomGrayscale(view.gray_prob)
+    solarize = transforms.RandomSolarize(128, view.solarize_prob)
+    if not pixels.is_rgb:
+        solarize = functools.partial(_solarize_bands, view.solarize_prob)
     if not pixels.is_colour:
         jitter = functools.partial(_jitter_bands, view)
         gray = transforms.RandomApply([_drop_bands], view.dropout)
@@ -49,7 +52,7 @@ def reference_steps(view: View, pixels: PixelFormat) -> dict[str, Transform]:
         "jitter": transforms.RandomApply([jitter], view.jitter_prob),
         "gray": gray,
         "blur": transforms.RandomApply([blur], view.blur_prob),
-        "solarize": transforms.RandomSolarize(128 if pixels.is_rgb else 0.5, view.solarize_prob),
+        "solarize": solarize,
     }
     return {name: step for name, step in steps.items() if step}
 
@@ -74,8 +77,13 @@ def _drop_bands(image: Tensor) -> Tensor:
     return image.index_fill(0, torch.randperm(len(image))[: dropped_bands(len(image))], 0)
 
 
+def _solarize_bands(probability: float, image: Tensor) -> Tensor:
+    """torchvision's RandomSolarize takes only 1 or 3 channels."""
+    return image.where(image < 0.5, 1 - image) if torch.rand(1).item() < probability else image
+
+
 class TransformedViews:
-    """One batch of views in the making, each from a transform that is seeded for its sample."""
+    """Makes one batch of views with Python transforms, which are seeded for each sample."""
 
     def __init__(
         self, transforms: Sequence[Transform], keys: np.ndarray, pixels: PixelFormat = RGB
@@ -106,7 +114,7 @@ class TransformedViews:
 
 @contextmanager
 def _private_generators() -> Iterator[None]:
-    """Transforms draw from the global generators, which may be the training loop's."""
+    """Restore the global generators afterwards: without workers, the training loop uses them."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -117,7 +125,7 @@ def _private_generators() -> Iterator[None]:
 
 
 def transformed(transform: Transform, image: np.ndarray, pixels: PixelFormat) -> np.ndarray:
-    """(H, W, C) levels through a transform of whichever kind."""
+    """Apply a transform of PIL images, tensors or mmcv's dicts to (H, W, C) levels."""
     return _as_levels(_apply(transform, image, pixels), transform, pixels)
 
 

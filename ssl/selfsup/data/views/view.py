@@ -43,8 +43,8 @@ class View:
         blur_sigma: Range of the blur's standard deviation, in pixels.
         band_gain: Where the channels are not colours, each is multiplied by its own factor within
             this much of 1, in place of saturation and hue. None: a quarter of the saturation.
-        band_dropout: There, in place of `gray_prob`, the probability that a quarter of the bands
-            are set to their lowest level. None: `gray_prob`.
+        band_dropout: For such channels, in place of `gray_prob`: the probability that a quarter of
+            them are set to their lowest level. None: `gray_prob`.
     """
 
     count: int = 1
@@ -121,7 +121,7 @@ class View:
     def shrink(self, factor: float) -> View:
         """This view at about `factor` times its size, with the blur shrunk to match."""
         step = self.size_multiple
-        if step == 1:  # keep dividing by the strides and patch sizes that the full size suits
+        if step == 1:  # stay divisible by the usual strides and patch sizes, as the full size is
             step = math.gcd(self.side, 16 if self.side >= 96 else 4)
         size = min(self.side, max(1, round(self.side * factor / step)) * step)
         if factor >= 1 or size == self.side:
@@ -130,7 +130,7 @@ class View:
         return replace(self, size=size, blur_sigma=(low, high))
 
     def source_side(self) -> int:
-        """The shorter side at which an image still has a pixel for each of any crop's."""
+        """The shortest side at which even the smallest crop has as many pixels as the view."""
         narrowest = min(self.ratio[0], 1 / self.ratio[1], 1.0)
         return math.ceil(self.side / math.sqrt(self.scale[0] * narrowest))
 
