@@ -62,6 +62,16 @@ def test_batches_arrive_without_room_in_shared_memory(capsys):
     assert capsys.readouterr().out.count("--shm-size") == 1
 
 
+def failing_batch():
+    raise RuntimeError("a bug")
+
+
+def test_another_error_in_a_worker_is_not_taken_for_full_shared_memory(capsys):
+    with pytest.raises(RuntimeError, match="a bug"):
+        list(fetching.fetch(failing_batch, [()], 1, pin=False, timeout=60))
+    assert "--shm-size" not in capsys.readouterr().out
+
+
 WITH_FORKSERVER = """
 import multiprocessing, sys
 from selfsup.cli.main import main

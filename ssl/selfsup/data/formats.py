@@ -14,7 +14,7 @@ from selfsup.console import logger, warn_once
 from selfsup.data.images import ImageSet
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.levels import choose_bands
-from selfsup.data.pixels.ranges import Digest, digest, exceeds, moments, robust_range
+from selfsup.data.pixels.ranges import ImageSample, exceeds, moments, robust_range, sample_image
 from selfsup.data.pixels.raster import Refused
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
@@ -205,13 +205,13 @@ def _plain(images: ImageSet) -> Iterator[bool]:
             yield part.is_plain(own)
 
 
-def _sample(images: ImageSet) -> dict[str, Digest]:
+def _sample(images: ImageSet) -> dict[str, ImageSample]:
     chosen, spent = _chosen(images, _MOST), 0
-    sample: dict[str, Digest] = {}
+    sample: dict[str, ImageSample] = {}
     for index in chosen:
         with contextlib.suppress(UnreadableImage):
             bands = images.bands(index)
-            sample[images.path(index)] = digest(bands, max(512, _PIXELS // len(chosen)))
+            sample[images.path(index)] = sample_image(bands, max(512, _PIXELS // len(chosen)))
             spent += bands.values.size
         photographs = len(sample) == _HEADERS and all(map(_is_photograph, sample.values()))
         if photographs or (spent > _MOST_VALUES and len(sample) >= _FEWEST):
@@ -219,12 +219,12 @@ def _sample(images: ImageSet) -> dict[str, Digest]:
     return sample
 
 
-def _is_photograph(image: Digest) -> bool:
+def _is_photograph(image: ImageSample) -> bool:
     masked = image.sample.alpha and image.transparent
     return not image.is_deep and (masked or image.sample.values.shape[2] in (1, 3))
 
 
-def _band_counts(sample: dict[str, Digest], chosen: Any, notes: list[str]) -> dict[str, int]:
+def _band_counts(sample: dict[str, ImageSample], chosen: Any, notes: list[str]) -> dict[str, int]:
     """Without transparency. Many tools tag any fourth band as alpha, so its values decide."""
     tagged = [each.transparent for each in sample.values() if each.sample.alpha]
     transparent = 2 * sum(tagged) >= len(tagged)
@@ -259,7 +259,7 @@ def _channels(counts: dict[str, int], scientific: bool, notes: list[str]) -> int
     return usual
 
 
-def _usable(sample: dict[str, Digest], chosen: Any, channels: int) -> list[Digest]:
+def _usable(sample: dict[str, ImageSample], chosen: Any, channels: int) -> list[ImageSample]:
     usable, failure = [], ""
     for name, each in sample.items():
         try:

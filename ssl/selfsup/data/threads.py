@@ -14,7 +14,7 @@ from selfsup.data.pixels.decode import UnreadableImage
 T = TypeVar("T")
 
 _CHUNK = 16
-# Below this side, threads spend longer passing the lock around than decoding.
+# Up to this side, threads spend more time waiting for the interpreter lock than decoding.
 _SMALL_IMAGE = 64
 
 
@@ -28,7 +28,7 @@ def thread_count(typical_side: float) -> int:
 def for_each_image(
     work: Callable[[int], T], count: int, label: str, threads: int
 ) -> Iterator[T | UnreadableImage]:
-    """`work(0)`, `work(1)`, ... in order, with an unreadable image's error in its place."""
+    """`work(0)`, `work(1)`, ... in order, with an UnreadableImage yielded, not raised."""
 
     def attempt(index: int) -> T | UnreadableImage:
         try:
@@ -36,12 +36,12 @@ def for_each_image(
         except UnreadableImage as error:
             return error
 
-    results = map(attempt, range(count)) if threads <= 1 else _ahead(attempt, count, threads)
+    results = map(attempt, range(count)) if threads <= 1 else _threaded(attempt, count, threads)
     return progress(results, label, count)
 
 
-def _ahead(work: Callable[[int], T], count: int, threads: int) -> Iterator[T]:
-    """Keeps only a few chunks in flight, so that memory does not grow with the set."""
+def _threaded(work: Callable[[int], T], count: int, threads: int) -> Iterator[T]:
+    """Unlike `Executor.map`, this works only a few chunks ahead, which bounds the memory."""
 
     def chunk(start: int) -> list[T]:
         return [work(index) for index in range(start, min(start + _CHUNK, count))]

@@ -1,17 +1,17 @@
-"""torch's DataLoader, watched from outside, so that no fault of a worker hangs or crashes a run.
+"""Runs torch's DataLoader in a thread, so that a failing worker cannot hang or crash a run.
 
-Its own timeout misses a worker that stops while it hands a batch over, and it reports a dead one
-by an exception wherever the main thread happens to be.
+DataLoader's own timeout misses a worker that stalls while it sends a batch. And it reports a dead
+worker from a signal handler, which raises wherever the main thread happens to be.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import io
 import os
 import queue
-import re
 import threading
 import time
 import warnings
@@ -32,20 +32,8 @@ _END = object()
 _GRACE = 2.0  # seconds for workers to end by themselves
 
 
-class _Piped:
-    """A batch for which shared memory had no room."""
-
-    def __init__(self, batch: Any) -> None:
-        self.content = io.BytesIO()
-        torch.save(batch, self.content)
-
-    def open(self) -> Any:
-        warn_once(
-            "Shared memory (/dev/shm) has no room for the batches, so they reach training by a "
-            "slower way. Give a container --shm-size=8g, or lower --workers."
-        )
-        self.content.seek(0)
-        return torch.load(self.content, weights_only=False)  # our own worker wrote it
+class _Serialised(bytes):
+    """A batch saved with `torch.save`, because shared memory had no room for it."""
 
 
 def _share(value: Any) -> None:
@@ -57,28 +45,31 @@ def _share(value: Any) -> None:
 
 
 class _Requests(Dataset):
+    """Runs in a worker, and makes the batch for a request."""
+
     def __init__(self, make: Callable[..., Any]) -> None:
         self.make = make
 
     def __getitem__(self, request: Any) -> Any:
         try:
-            return self._deliver(request)
+            return self._shared_or_serialised(request)
         except SelfsupError as error:
-            return SelfsupError(str(error))  # raised in a worker, it would gain a traceback
+            return SelfsupError(str(error))  # if raised here, torch would add a traceback to it
 
-    def _deliver(self, request: Any) -> Any:
+    def _shared_or_serialised(self, request: Any) -> Any:
         try:
             batch = self.make(*request)
-            _share(batch)  # left to the worker's queue, a failure would lose the batch
+            _share(batch)  # the worker's queue would do this too, but lose the batch if it failed
             return batch
-        except RuntimeError as error:
-            if not (unplaced := re.search(r"</(torch_\w+)>", str(error))):
-                raise
-            Path("/dev/shm", unplaced[1]).unlink(missing_ok=True)  # which torch leaves behind
-        # What knows that it runs in a worker makes its batch in shared memory from the start.
+        except RuntimeError:  # /dev/shm may be full. Any other cause raises again below.
+            if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+                for leftover in Path("/dev/shm").glob(f"torch_{os.getpid()}_*"):
+                    leftover.unlink(missing_ok=True)  # the file of the failed allocation
+        # Hide the worker info, so that batches use ordinary memory.
         info, worker_state._worker_info = worker_state._worker_info, None
         try:
-            return _Piped(self.make(*request))
+            torch.save(self.make(*request), saved := io.BytesIO())
+            return _Serialised(saved.getvalue())
         finally:
             worker_state._worker_info = info
 
@@ -87,14 +78,15 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class _Watched:
-    """Only a thread of its own touches the loader, so that waiting for that can always end."""
+class _LoaderThread:
+    """Takes batches from a DataLoader's iterator in a thread, so that the caller can give up."""
 
     def __init__(self, loader: Any, timeout: float) -> None:
         self.workers, self.timeout = loader._workers, timeout
+        # Take the workers off torch's signal handler. `_check_workers` reports a dead one instead.
         signal_handling._remove_worker_pids(id(loader))
         loader._worker_pids_set = False
-        self.asked: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.asked: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: a batch. False: stop.
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, args=[loader], daemon=True)
         self.thread.start()
@@ -109,35 +101,40 @@ class _Watched:
 
     def take(self) -> Any:
         self.asked.put(True)
-        began = time.monotonic()
         with waiting("the loader workers' next batch", after=30):
-            while True:
-                try:
-                    answer = self.answers.get(timeout=0.5)
-                    break
-                except queue.Empty:
-                    self._check_workers()
-                if 0 < self.timeout < time.monotonic() - began:
-                    raise SelfsupError(
-                        f"No batch arrived within {self.timeout:g} s. Check the storage, or raise "
-                        "`timeout`."
-                    )
-        if isinstance(answer, OSError | EOFError):
-            time.sleep(0.2)  # a dying worker's socket closes before it counts as dead
+            answer = self._wait()
         if isinstance(answer, Exception):
+            if isinstance(answer, OSError | EOFError):
+                time.sleep(0.2)  # a dying worker's socket closes before it has an exit code
             self._check_workers()
-            if "Too many open files" in str(answer) or "items of ancdata" in str(answer):
+            if isinstance(answer, OSError) and answer.errno == errno.EMFILE:
                 raise SelfsupError(
                     "The loader has run out of open files. Raise the limit (ulimit -n 65536), or "
                     "lower --workers."
                 ) from answer
             raise answer
-        return answer.open() if isinstance(answer, _Piped) else answer
+        if isinstance(answer, _Serialised):
+            warn_once(
+                "Shared memory (/dev/shm) has no room for the batches, so they are copied, which "
+                "is slower. Give a container --shm-size=8g, or lower --workers."
+            )
+            return torch.load(io.BytesIO(answer), weights_only=False)  # our own worker wrote it
+        return answer
+
+    def _wait(self) -> Any:
+        began = time.monotonic()
+        while not 0 < self.timeout < time.monotonic() - began:
+            with contextlib.suppress(queue.Empty):
+                return self.answers.get(timeout=0.5)
+            self._check_workers()
+        raise SelfsupError(
+            f"No batch arrived within {self.timeout:g} s. Check the storage, or raise `timeout`."
+        )
 
     def _check_workers(self) -> None:
         if any(worker.exitcode for worker in self.workers):
             raise SelfsupError(
-                "A loader worker was killed, usually for want of memory or of room in /dev/shm. "
+                "A loader worker was killed, usually because memory or /dev/shm ran out. "
                 "Lower --workers or --batch-size, or give a container a larger --shm-size."
             )
 
@@ -145,7 +142,7 @@ class _Watched:
         self.asked.put(False)
         self.thread.join(_GRACE)
         for worker in self.workers:
-            worker.kill()  # a stuck one ignores the SIGTERM that torch sends
+            worker.kill()  # workers ignore the SIGTERM that torch sends
 
 
 def fetch(
@@ -163,9 +160,9 @@ def fetch(
             pin_memory=pin,
             multiprocessing_context=context,
             worker_init_fn=functools.partial(start_worker, os.getpid()),
-            generator=torch.Generator(),  # or it would draw from the training stream
+            generator=torch.Generator(),  # leave the training loop's random state alone
         )
-        watched = _Watched(iter(loader), timeout)
-    with contextlib.closing(watched):
-        while (batch := watched.take()) is not _END:
+        thread = _LoaderThread(iter(loader), timeout)
+    with contextlib.closing(thread):
+        while (batch := thread.take()) is not _END:
             yield batch

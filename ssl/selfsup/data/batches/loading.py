@@ -52,8 +52,8 @@ def iterate(
 class TrainLoader:
     """Batches as a function of the iteration, so a run can start at any step.
 
-    An epoch drops the samples that do not fill a last optimiser step. The stream runs on across
-    epochs, so workers never pause between them.
+    An epoch drops the samples that do not fill its last optimiser step. One stream of batches
+    spans all epochs, so workers never pause between them.
 
     Attributes:
         accumulation: Iterations in an optimiser step.
@@ -97,8 +97,8 @@ class TrainLoader:
             if order is None or step == 0:
                 order = self.dataset.order(self.seed, epoch)
             moment = Moment(self.seed, epoch, iteration, iteration / stop)
-            for turn in range(self.rank, self.passes * self.world_size, self.world_size):
-                first = step * self.total_batch + turn * self.batch_size
+            for share in range(self.rank, self.passes * self.world_size, self.world_size):
+                first = step * self.total_batch + share * self.batch_size
                 yield order[first : first + self.batch_size].tolist(), moment
 
     def stream(self, start: int, stop: int) -> Batches:

@@ -1,4 +1,4 @@
-"""Loading for training, where an unreadable file must not end a run of days."""
+"""Loads training images. An unreadable one is replaced, so that it does not end a long run."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from selfsup.data.images import ImageSet, Indices
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.errors import SelfsupError
 
-_STAND_INS = 200
+_MOST_TRIES = 200  # to find a readable replacement
 
 
 def load_training_images(
     images: ImageSet, indices: Indices, min_side: int | None = None, stack: bool = True
 ) -> tuple[Sequence[np.ndarray] | np.ndarray, np.ndarray, list[tuple[str, str]]]:
-    """The images, the indices they really have, and (path, reason) for each one replaced.
+    """The images, the indices that were really loaded, and (path, reason) for each one replaced.
 
-    A stand-in depends only on the index it replaces, so every worker and every resumed run
-    picks the same one. Without `stack` they are never copied into one array.
+    A replacement depends only on the index it replaces, so every worker and every resumed run
+    picks the same one. With `stack`, images of one size that are in memory come as one array.
     """
     used = np.array(indices, dtype=np.int64)
     block = images.block(used) if stack else None
@@ -31,21 +31,21 @@ def load_training_images(
             pixels = images.load(index, min_side)
         except UnreadableImage as error:
             skipped.append((images.path(index), error.reason))
-            used[place], pixels = _stand_in(images, index, min_side, error)
+            used[place], pixels = _replacement(images, index, min_side, error)
         loaded.append(pixels)
     return loaded, used, skipped
 
 
-def _stand_in(
+def _replacement(
     images: ImageSet, index: int, min_side: int | None, failure: UnreadableImage
 ) -> tuple[int, np.ndarray]:
-    count = min(_STAND_INS, len(images))
+    count = min(_MOST_TRIES, len(images))
     for other in np.random.default_rng(index).choice(len(images), count, replace=False).tolist():
         try:
             return other, images.load(other, min_side)
         except UnreadableImage:
             continue
     raise SelfsupError(
-        f"{failure} Nor can any of {count} images picked at random be read. "
+        f"{failure} {count} images picked at random are unreadable too. "
         "Is the disk still mounted? `selfsup check` lists the unreadable files."
     )

@@ -1,4 +1,4 @@
-"""How many loader processes to start, and how they live and die."""
+"""How many loader processes to start, and how they start and end."""
 
 from __future__ import annotations
 
@@ -33,18 +33,18 @@ def default_workers(device_type: str) -> int:
 
 @contextlib.contextmanager
 def starting_workers() -> Iterator[BaseContext]:
-    """The context to start workers in, while they are kept deaf to stop signals.
+    """The multiprocessing context for workers. Stop signals are blocked until they have started.
 
-    A terminal or a scheduler signals every process of the job. Workers have to outlast that from
-    their first moment, because the training process still needs a batch before it can save. A fork
-    server would not, and would outlive a killed run, so workers are spawned in its place.
+    A terminal or a scheduler signals every process of the job. Workers must survive that, because
+    the training process needs one more batch before it can save. `forkserver` is replaced with
+    `spawn`: a fork server would die of the signal, and would outlive a run that is killed.
     """
     method = multiprocessing.get_start_method(allow_none=True)
     forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         if not forks:
-            resource_tracker.ensure_running()  # which unblocks the signals
+            resource_tracker.ensure_running()  # this unblocks the signals as a side effect
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield multiprocessing.get_context("fork" if forks else "spawn")
     finally:

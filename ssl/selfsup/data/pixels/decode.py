@@ -30,7 +30,7 @@ Source = str | os.PathLike[str] | bytes
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SAMPLES_TAG = 277
-_LARGE_FILE = 2**26  # from here on, the header is read before the rest
+_LARGE_FILE = 2**26  # bytes above which the header is checked before the file is read
 
 
 class UnreadableImage(SelfsupError):
@@ -47,12 +47,12 @@ class UnreadableImage(SelfsupError):
 
 @contextlib.contextmanager
 def blamed_on(name: str) -> Iterator[None]:
-    """Turns the dozen unrelated types that decoders raise on bad data into UnreadableImage."""
+    """Turns whatever a decoder raises on bad data into an UnreadableImage called `name`."""
     try:
         yield
     except UnreadableImage as error:
         raise UnreadableImage(name, error.reason) from None
-    except SelfsupError as error:  # a missing extra, which skipping the file would hide
+    except SelfsupError as error:  # a missing extra: stop, rather than skip every such file
         raise SelfsupError(f"Cannot read {name}. {error}") from None
     except Image.UnidentifiedImageError:
         reason = "it is not an image of a kind that selfsup reads, or its header is damaged"
@@ -96,7 +96,7 @@ def opened(source: Source, name: str | None = None) -> Iterator[Raster]:
 def read_file(
     path: str | os.PathLike[str], max_pixels: int = MAX_PIXELS, name: str | None = None
 ) -> bytes:
-    """The bytes of an image file. A large one is read only if its header accounts for its size."""
+    """The bytes of an image file. A large one is refused if it is far larger than its pixels."""
     with blamed_on(_name(path, name)), _open(path) as file:
         size = os.fstat(file.fileno()).st_size
         if size > _LARGE_FILE:
@@ -135,18 +135,19 @@ def _warn_of_frames(raster: Raster, name: str) -> None:
 
 @contextlib.contextmanager
 def _kept_open(source: Source, name: str | None) -> Iterator[Raster]:
-    """For one part after another: the header of a scene or a stack grows with its size."""
+    """`opened`, for reading many tiles or frames: a large file's header is parsed only once."""
     with blamed_on(_name(source, name)), strict_and_quiet:
         if isinstance(source, bytes):
             yield _raster(io.BytesIO(source))
         else:
             status = os.stat(source)
-            reader = os.getpid(), threading.get_ident()  # they must not share a file's position
-            yield _recent(os.fspath(source), (status.st_size, status.st_ctime_ns, *reader))
+            reader = os.getpid(), threading.get_ident()  # each needs its own file position
+            yield _open_raster(os.fspath(source), (status.st_size, status.st_ctime_ns, *reader))
 
 
 @functools.lru_cache(64)
-def _recent(path: str, state: tuple[int, ...]) -> Raster:
+def _open_raster(path: str, state: tuple[int, ...]) -> Raster:
+    """`state` only serves as a key of the cache."""
     with contextlib.ExitStack() as stack:
         raster = _raster(stack.enter_context(_open(path)))
         weakref.finalize(raster, stack.pop_all().close)
@@ -176,17 +177,17 @@ def decode(
         picture = decode_jpeg(data, min_side, max_pixels) if data[:3] == JPEG_START else None
         if picture is None:
             with strict_and_quiet:
-                picture = _shown(data, min_side, max_pixels, name)
+                picture = _decode_rgb(data, min_side, max_pixels, name)
         return picture
 
 
-def _shown(data: bytes, min_side: int | None, max_pixels: int, name: str) -> np.ndarray:
+def _decode_rgb(data: bytes, min_side: int | None, max_pixels: int, name: str) -> np.ndarray:
     raster: Raster | None = None
     if data.startswith(_TIFF_STARTS) and not dicom.looks_like_dicom(data):
-        # Weights for RGB bytes have always been given a TIFF as Pillow shows it.
+        # Prefer Pillow to tifffile here: saved RGB models were trained on its pixels.
         with contextlib.suppress(Image.UnidentifiedImageError):
             raster = Picture(io.BytesIO(data))
-        if isinstance(raster, Picture) and _is_beyond_pillow(raster.image):
+        if isinstance(raster, Picture) and _pillow_may_misread(raster.image):
             with contextlib.suppress(SelfsupError):
                 bands = read_bands(data, max_pixels, name=name)
                 if bands.values.dtype == np.uint8 and bands.values.shape[2] == 3 + bands.alpha:
@@ -194,11 +195,11 @@ def _shown(data: bytes, min_side: int | None, max_pixels: int, name: str) -> np.
     raster = raster or _raster(io.BytesIO(data))
     check_size(raster.width, raster.height, max_pixels)
     _warn_of_frames(raster, name)
-    return raster.shown(min_side) if isinstance(raster, Picture) else to_picture(raster.read())
+    return raster.rgb(min_side) if isinstance(raster, Picture) else to_picture(raster.read())
 
 
-def _is_beyond_pillow(tiff: Any) -> bool:
-    """Of pages or planes that may be red, green and blue it shows the first, and it lacks WebP."""
+def _pillow_may_misread(tiff: Any) -> bool:
+    """Where colours are separate pages or planes, Pillow reads only the first. It lacks WebP."""
     has_planes = tiff.tag_v2.get(_SAMPLES_TAG, 1) > len(tiff.getbands())
     return tiff.is_animated or has_planes or tiff.info.get("compression") == "webp"
 

@@ -1,4 +1,4 @@
-"""DICOM, through pydicom. Only pixel attributes are looked at, and none is ever quoted."""
+"""DICOM, through pydicom. For patients' privacy, no message quotes an attribute."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def looks_like_dicom(head: bytes) -> bool:
 
 
 def is_dicom_file(path: str) -> bool:
-    """Whether a file is DICOM whatever its name, as scanners write them. An index is not."""
+    """Whether a file is DICOM, by its content. A DICOMDIR index does not count."""
     if os.path.basename(path).upper() == "DICOMDIR" or not os.path.isfile(path):
         return False
     try:
@@ -33,8 +33,8 @@ def is_dicom_file(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _discreetly(step: str) -> Iterator[None]:
-    """pydicom's messages quote the values of attributes, so none is passed on."""
+def _private_errors(step: str) -> Iterator[None]:
+    """Replace pydicom's error messages, which quote the values of attributes."""
     try:
         yield
     except (Refused, SelfsupError):
@@ -44,7 +44,7 @@ def _discreetly(step: str) -> Iterator[None]:
 
 
 class Dicom(Raster):
-    """Values come rescaled, and with bright meaning high."""
+    """Values are rescaled, and inverted where needed so that higher is brighter."""
 
     def __init__(self, file: BinaryIO) -> None:
         try:
@@ -53,7 +53,7 @@ class Dicom(Raster):
             raise missing_extra("pydicom 3, which reads DICOM,", "dicom") from None
         logging.getLogger("pydicom").propagate = False
         self._file, self._pydicom = file, pydicom
-        with _discreetly("header"):
+        with _private_errors("header"):
             self._tags = tags = pydicom.dcmread(file, stop_before_pixels=True, force=True)
             if not (tags.get("Rows") and tags.get("Columns")):
                 raise Refused("it is a DICOM file without an image, such as a report or an index")
@@ -62,7 +62,7 @@ class Dicom(Raster):
 
     def read(self, frame: int = 0, box: Box = WHOLE) -> Bands:
         tags, pixels = self._tags, self._pydicom.pixels
-        with _discreetly("pixel data"):
+        with _private_errors("pixel data"):
             stored = self._stored(frame)[box]
             if tags.PhotometricInterpretation == "PALETTE COLOR":
                 return Bands(pixels.apply_color_lut(stored, tags)[..., :3])
@@ -72,6 +72,7 @@ class Dicom(Raster):
             bits = tags.get("BitsStored", 1)
             lowest = -(2 ** (bits - 1)) if tags.get("PixelRepresentation") else 0
             padding = tags.get("PixelPaddingValue")
+            # The lowest, highest and padding values, which are converted along with the pixels.
             marks = np.array([lowest, lowest + 2**bits - 1, padding if type(padding) is int else 0])
             stated = scale.get("RescaleSlope", 1), scale.get("RescaleIntercept", 0)
             if "ModalityLUTSequence" in scale or (stated != (1, 0) and None not in stated):
@@ -90,7 +91,7 @@ class Dicom(Raster):
         if syntax is not None and not pydicom.pixels.get_decoder(syntax).is_available:
             raise missing_extra(f"A decoder for DICOM in {syntax.name}", "dicom")
         self._file.seek(0)
-        # pydicom can take one frame straight from a file, but only from a plain and regular one.
+        # pydicom can read a single frame only if the file states its syntax and is not deflated.
         if self.frames == 1 or syntax in (None, uid.DeflatedExplicitVRLittleEndian):
             whole = source = pydicom.dcmread(source, force=True)
             implicit, little = whole.original_encoding

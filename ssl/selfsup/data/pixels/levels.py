@@ -1,4 +1,4 @@
-"""From a file's own values to the levels of a pixel format."""
+"""Converts a file's values to levels: the uint8 or uint16 numbers of a PixelFormat."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from selfsup.data.pixels.picture import to_rgb
 from selfsup.data.pixels.raster import Bands, Refused
 from selfsup.storage.pixel_format import WINDOW, PixelFormat
 
-_MAP_NODATA = -9999  # what maps use without saying so, like the largest floats
+_MAP_NODATA = -9999  # maps often use this, or the largest floats, for "no data" without a tag
 
 
 def missing(bands: Bands, values: np.ndarray) -> np.ndarray:
-    """Where some of the values of `bands` stand for "not measured"."""
+    """A mask of the `values`, which are taken from `bands`, that stand for "no data"."""
     marked = np.zeros(values.shape, bool) if bands.nodata is None else values == bands.nodata
     if values.dtype.kind == "f":
         marked |= ~(np.abs(values) <= min(1e38, float(np.finfo(values.dtype).max)))
@@ -30,7 +30,7 @@ def to_levels(bands: Bands, pixels: PixelFormat) -> np.ndarray:
     limits = pixels.limits
     if pixels.value_range == WINDOW:
         limits = _own_limits(bands, values)
-    elif pixels.dtype != "uint8" and values.dtype == np.uint8:  # scaled for display already
+    elif pixels.dtype != "uint8" and values.dtype == np.uint8:  # 8 bits span the whole range
         limits = np.array([0, 255])
     elif pixels.dtype == "uint8" and values.dtype != np.uint8:
         raise Refused(f"its values are {values.dtype}, and the model takes {pixels}")
@@ -52,7 +52,7 @@ def to_picture(bands: Bands) -> np.ndarray:
 
 
 def choose_bands(bands: Bands, chosen: tuple[int, ...] | None, channels: int) -> np.ndarray:
-    """The `chosen` bands or else `channels` of them. Grey serves as colour, and the reverse."""
+    """The `chosen` bands or else `channels` of them. Grey is converted to and from 3 bands."""
     values, count = bands.values, bands.values.shape[2]
     if chosen is None and bands.alpha and count != channels:
         values, count = values[..., :-1], count - 1
@@ -78,7 +78,7 @@ def _own_limits(bands: Bands, values: np.ndarray) -> np.ndarray:
 def _scaled(bands: Bands, values: np.ndarray, limits: np.ndarray, kind: type) -> np.ndarray:
     top, (low, high) = np.iinfo(kind).max, limits
     exact = np.result_type(values.dtype, np.float32)
-    # Rows are scaled whole: broadcast over the bands, numpy's inner loop would be a few long.
+    # Scale flattened rows: numpy is slow when it broadcasts over a short last axis.
     offset, gain = (
         np.broadcast_to(each, values.shape[1:]).astype(exact).ravel()
         for each in (low, top / (high - low))

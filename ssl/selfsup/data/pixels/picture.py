@@ -1,4 +1,4 @@
-"""Photographs and drawings: what Pillow reads, as the picture that a viewer shows."""
+"""JPEG, PNG and the other formats that Pillow reads, decoded as an image viewer shows them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import functools
 import io
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import simplejpeg
@@ -20,21 +19,27 @@ from selfsup.errors import missing_extra
 JPEG_START = b"\xff\xd8\xff"
 
 _ORIENTATION_TAG, _PHOTOMETRIC_TAG = 0x0112, 0x0106
-# Naming the formats keeps out those that Pillow hands to other programs, such as PostScript.
+# Only these formats: Pillow hands some others, such as PostScript, to external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_LARGEST_METADATA = 2**26
+# Pillow's global settings while we decode. lightly, for one, makes truncated files load on import.
+_PILLOW_SETTINGS = (
+    (Image, "MAX_IMAGE_PIXELS", None),
+    (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+    (PngImagePlugin, "MAX_TEXT_CHUNK", 2**26),
+)
+_READER_MODULES = r"PIL\.|pydicom|tifffile|selfsup\.data\.pixels"
 # A PNG may keep these after its pixels, where Pillow sees them only by decoding it.
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
 class Picture(Raster):
-    """An open file. To be used inside `strict_and_quiet`."""
+    """A file opened by Pillow. Use it inside `with strict_and_quiet`."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.image = image = _open(file)
-        self.width, self.height = image.size  # a TIFF's are upright already, as its pixels will be
+        self.width, self.height = image.size  # Pillow itself turns a TIFF upright
 
     @functools.cached_property
     def orientation(self) -> int:  # type: ignore[override]
@@ -43,7 +48,7 @@ class Picture(Raster):
         if self.image.format == "PNG" and not any(map(self._bytes.__contains__, _PNG_METADATA)):
             return 1
         if self.image.format == "PNG":
-            self.image.load()  # or damaged pixels would pass for damaged metadata
+            self.image.load()  # raise damage to the pixels here, where it is not caught
         try:
             turn = self.image.getexif().get(_ORIENTATION_TAG, 1)
         except Exception:  # viewers show a picture with broken EXIF as stored
@@ -64,9 +69,9 @@ class Picture(Raster):
     def is_plain(self) -> bool:
         return not self.is_deep and (self.image.format, self.image.mode) != ("TIFF", "RGBA")
 
-    def shown(self, min_side: int | None = None) -> np.ndarray:
+    def rgb(self, min_side: int | None = None) -> np.ndarray:
         """(H, W, 3) RGB bytes."""
-        image, n = self.image, reduction(self.width, self.height, min_side)
+        image, n = self.image, _jpeg_reduction(self.width, self.height, min_side)
         if n > 1:
             image.draft(None, (image.width // n, image.height // n))
         image.load()
@@ -111,7 +116,7 @@ def _white_is_zero(image: Image.Image) -> bool:
 
 
 def _deep_colour(png: bytes) -> np.ndarray:
-    """Pillow would drop the lower 8 bits."""
+    """A 16-bit colour PNG, read by OpenCV because Pillow would drop the lower 8 bits."""
     import cv2
 
     values = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_UNCHANGED)
@@ -120,8 +125,8 @@ def _deep_colour(png: bytes) -> np.ndarray:
     return values.take([0, 3] if png[25] == 4 else [2, 1, 0, 3][: values.shape[2]], axis=2)
 
 
-def reduction(width: int, height: int, min_side: int | None) -> int:
-    # Only powers of two have vectorised inverse transforms in libjpeg-turbo.
+def _jpeg_reduction(width: int, height: int, min_side: int | None) -> int:
+    """How many times smaller to decode. Only powers of two are fast in libjpeg-turbo."""
     side = min(width, height)
     return next((n for n in (8, 4, 2) if min_side and side // n >= min_side), 1)
 
@@ -135,20 +140,24 @@ def decode_jpeg(data: bytes, min_side: int | None, max_pixels: int) -> np.ndarra
     check_size(width, height, max_pixels)
     if colours in ("CMYK", "YCCK"):
         return None
-    n = reduction(width, height, min_side)
+    n = _jpeg_reduction(width, height, min_side)
     least = (-(-height // n), -(-width // n)) if n > 1 else (0, 0)
     try:
         pixels = simplejpeg.decode_jpeg(data, "RGB", min_height=least[0], min_width=least[1])
     except ValueError as error:
-        if "premature end of data segment" in str(error):  # Pillow would fill the rest with grey
+        # Pillow would fill a hole with grey, and libjpeg's message is the only sign of one.
+        if "premature end of data segment" in str(error):
             raise Refused("part of the JPEG data is missing") from None
         return None
-    return upright(pixels, jpeg_orientation(data))
+    return upright(pixels, _jpeg_orientation(data))
 
 
-def jpeg_orientation(data: bytes) -> int:
-    """From 1 (upright) to 8. Pillow, which takes as long as decoding a small file, is only asked
-    when there is an APP1 segment: the place of both EXIF and XMP."""
+def _jpeg_orientation(data: bytes) -> int:
+    """The EXIF orientation, from 1 (upright) to 8.
+
+    Asking Pillow takes as long as decoding a small file, so first look for an APP1 segment (0xE1),
+    which holds EXIF and XMP, before the pixels (0xDA).
+    """
     at = 2
     while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] not in (0xE1, 0xFF):
         if data[at + 1] == 0xDA:
@@ -161,7 +170,7 @@ def jpeg_orientation(data: bytes) -> int:
 def to_rgb(image: Image.Image) -> np.ndarray:
     """A Pillow image of any mode as (H, W, 3) uint8, with white behind what is transparent."""
     if is_deep_grey(image):
-        grey = to_8_bits(np.asarray(image))
+        grey = _to_8_bits(np.asarray(image))
         if _white_is_zero(image):
             grey = 255 - grey
         return np.repeat(grey[..., None], 3, axis=2)
@@ -174,7 +183,7 @@ def to_rgb(image: Image.Image) -> np.ndarray:
 
 
 def _through_profile(image: Image.Image) -> Image.Image:
-    """Inks have no fixed colours, so a CMYK file's own profile decides them."""
+    """Convert a CMYK image to sRGB with its own colour profile."""
     try:
         from PIL import ImageCms
 
@@ -184,7 +193,7 @@ def _through_profile(image: Image.Image) -> Image.Image:
         return image
 
 
-def to_8_bits(values: np.ndarray) -> np.ndarray:
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
     """Rescale deep greys, which Pillow's own conversion would clip to white."""
     if values.dtype.itemsize == 2:
         return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
@@ -205,26 +214,8 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-@contextlib.contextmanager
-def _switches() -> Iterator[None]:
-    ours: list[tuple[Any, str, Any]] = [
-        (Image, "MAX_IMAGE_PIXELS", None),
-        (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
-        (PngImagePlugin, "MAX_TEXT_CHUNK", _LARGEST_METADATA),
-    ]
-    with contextlib.ExitStack() as undo, warnings.catch_warnings():
-        for module, name, value in ours:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
-        warnings.filterwarnings("ignore", module=r"PIL\.|pydicom|tifffile|selfsup\.data\.pixels")
-        yield
-
-
-class _PillowRules:
-    """Holds Pillow's global switches our way, and silences readers, while any thread decodes.
-
-    Other libraries set them on import: lightly, for one, makes truncated files load.
-    """
+class _StrictAndQuiet:
+    """Applies _PILLOW_SETTINGS, and hides the readers' warnings, while any thread decodes."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
@@ -232,7 +223,11 @@ class _PillowRules:
     def __enter__(self) -> None:
         with self._lock:
             if self._users == 0:
-                self._undo.enter_context(_switches())
+                self._undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", module=_READER_MODULES)
+                for module, name, value in _PILLOW_SETTINGS:
+                    self._undo.callback(setattr, module, name, getattr(module, name))
+                    setattr(module, name, value)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -242,4 +237,4 @@ class _PillowRules:
                 self._undo.close()
 
 
-strict_and_quiet = _PillowRules()
+strict_and_quiet = _StrictAndQuiet()

@@ -1,4 +1,4 @@
-"""The range, mean and std of a set's values, unmoved by hot pixels and marks for "no data"."""
+"""The range, mean and std of a set's values, robust to hot pixels and "no data" values."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from selfsup.data.pixels.raster import Bands
 from selfsup.storage.pixel_format import WINDOW, PixelFormat
 
 _LARGEST_SIDE = 2048  # of the centre in which extremes are looked for
-_UNLIKE = 16  # channels whose spans differ more than this are in different units
+_SPAN_RATIO = 16  # channels whose spans differ by more than this get their own ranges
 _LEAST_STD = 1e-3
 
 
-class Digest(NamedTuple):
-    """What is kept of one image.
+class ImageSample(NamedTuple):
+    """What is needed of one image to find the set's range, mean and std.
 
     Attributes:
         sample: (n, 1, bands) pixels drawn at random.
-        extremes: (4, 1, bands): the lowest and highest value, and those that a whole 2 x 2 block
-            reaches. A hot pixel stands alone, and a sparse bright spot does not.
+        extremes: (4, 1, bands): the lowest and highest value, then the lowest and highest that a
+            whole 2 x 2 block reaches. Those two ignore a hot pixel, but not a small bright spot.
         transparent: Whether the last band is mostly opaque or clear, as a mask is.
     """
 
@@ -36,7 +36,7 @@ class Digest(NamedTuple):
         return self.sample.values.dtype != np.uint8
 
 
-def digest(bands: Bands, count: int) -> Digest:
+def sample_image(bands: Bands, count: int) -> ImageSample:
     values = bands.values
     height, width, depth = values.shape
     places = np.arange(height * width) if height * width <= count else None
@@ -50,7 +50,7 @@ def digest(bands: Bands, count: int) -> Digest:
         top, left = (max(0, side - _LARGEST_SIDE) // 2 for side in (height, width))
         centre = values[top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE]
         extremes = np.transpose([_extremes(bands, centre[..., band]) for band in range(depth)])
-    return Digest(
+    return ImageSample(
         dataclasses.replace(bands, values=sample),
         Bands(extremes[:, None], bands.alpha),
         bool(opaque > 0.5 or opaque + clear > 0.9),
@@ -58,9 +58,9 @@ def digest(bands: Bands, count: int) -> Digest:
 
 
 def _extremes(bands: Bands, plane: np.ndarray) -> list[float]:
-    known = _known(bands, np.ascontiguousarray(plane))
+    known = _with_nans(bands, np.ascontiguousarray(plane))
     found = [np.fmin.reduce(known, None), np.fmax.reduce(known, None)]
-    known[_at_an_end(plane)] = np.nan
+    known[_at_type_limit(plane)] = np.nan
     for whole_block, over_blocks in ((np.maximum, np.fmin), (np.minimum, np.fmax)):
         pairs = whole_block(known[1:], known[:-1])
         blocks = whole_block(pairs[:, 1:], pairs[:, :-1])
@@ -68,33 +68,33 @@ def _extremes(bands: Bands, plane: np.ndarray) -> list[float]:
     return found
 
 
-def _known(bands: Bands, values: np.ndarray) -> np.ndarray:
+def _with_nans(bands: Bands, values: np.ndarray) -> np.ndarray:
     """As floats, with NaN for no data."""
     floats = values.astype(np.result_type(values.dtype, np.float32))
     floats[missing(bands, values)] = np.nan
     return floats
 
 
-def _at_an_end(values: np.ndarray) -> np.ndarray:
-    """The ends of an integer type often mean "no data" or a dead sensor, undeclared."""
+def _at_type_limit(values: np.ndarray) -> np.ndarray:
+    """The limits of an integer type often mean "no data" or a dead sensor, without a tag."""
     if values.dtype.kind == "f":
         return np.zeros(values.shape, bool)
     ends = np.iinfo(values.dtype)
     return (values == ends.max) | (values <= ends.min + 1) & (ends.min < 0)
 
 
-def robust_range(images: Sequence[Digest], chosen: Any, channels: int) -> tuple[Any, ...]:
+def robust_range(images: Sequence[ImageSample], chosen: Any, channels: int) -> tuple[Any, ...]:
     """(low, high), or one such pair a channel where their units differ.
 
-    The core of a channel is what holds 99% of its values, and the blocks of nine images in ten.
-    The range takes in every value up to one core's width outside it, so data is seldom clipped.
+    A channel's core is the interval with 99% of its values, and with the extreme 2 x 2 blocks of
+    90% of the images. The range spans all values that are within the core's width of the core.
     """
     extremes = np.stack([choose_bands(x.extremes, chosen, channels)[:, 0] for x in images])
     pairs = []
     samples = [(x.sample, choose_bands(x.sample, chosen, channels)[:, 0]) for x in images]
     for channel, own in enumerate(np.moveaxis(extremes, 2, 0)):
-        pooled = np.concatenate([_known(bands, rows[:, channel]) for bands, rows in samples])
-        ends = np.concatenate([_at_an_end(rows[:, channel]) for _, rows in samples])
+        pooled = np.concatenate([_with_nans(bands, rows[:, channel]) for bands, rows in samples])
+        ends = np.concatenate([_at_type_limit(rows[:, channel]) for _, rows in samples])
         core = _quantiles(pooled[~ends], 0.005, 0.995)
         core += _quantiles(own[:, 2], 0.1) + _quantiles(own[:, 3], 0.9)
         seen = np.concatenate([pooled, own.ravel()])
@@ -104,12 +104,12 @@ def robust_range(images: Sequence[Digest], chosen: Any, channels: int) -> tuple[
         pairs.append((seen.min(), seen.max()) if seen.size else (0, 0))
     lows, highs = np.array(pairs, np.float64).T
     spans = (highs - lows)[highs > lows]
-    if not spans.size or highs.max() - lows.min() <= _UNLIKE * spans.min():
+    if not spans.size or highs.max() - lows.min() <= _SPAN_RATIO * spans.min():
         return _pair(lows.min(), highs.max())
     return tuple(map(_pair, lows, highs))
 
 
-def exceeds(image: Digest, pixels: PixelFormat) -> bool:
+def exceeds(image: ImageSample, pixels: PixelFormat) -> bool:
     """Whether more than single pixels of a deep image lie outside the range."""
     lowest, highest = choose_bands(image.extremes, pixels.bands, pixels.channels)[2:, 0]
     low, high = pixels.limits
@@ -123,7 +123,7 @@ def _quantiles(values: np.ndarray, *shares: float) -> list[float]:
 
 
 def _pair(low: float, high: float) -> tuple[float, float]:
-    """Without the digits that turning float32 into float64 adds."""
+    """A range that is not empty, rounded to the 7 digits of float32 unless it is very narrow."""
     ends = (low, high if high > low else low + max(1, abs(low)))
     short = [float(f"{end:.7g}") for end in ends]
     first, last = short if abs(short[1] - short[0]) > 1e-2 * abs(low) else map(float, ends)
@@ -131,7 +131,7 @@ def _pair(low: float, high: float) -> tuple[float, float]:
 
 
 def moments(
-    images: Sequence[Digest], pixels: PixelFormat, inside: bool
+    images: Sequence[ImageSample], pixels: PixelFormat, inside: bool
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and std of each channel, from 0 to 1. With `inside`, outliers are left out."""
     sums = np.zeros((3, pixels.channels))

@@ -1,4 +1,4 @@
-"""What every reader gives: a file's own values, in all their bands."""
+"""The interface of the image file readers, what they share, and the reader of .npy files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 Box = tuple[slice, slice]  # rows and columns, as stored
 WHOLE: Box = (slice(None), slice(None))
 
-_MOST_BANDS = 32  # on an axis that the file does not name
+_MOST_BANDS = 32  # an unnamed axis that is longer than this counts frames
 
 
 class Refused(Exception):
@@ -79,7 +79,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
         return pixels
     down = -1 if orientation in (3, 4, 6, 7) else 1
     across = -1 if orientation in (2, 3, 7, 8) else 1
-    # Moving whole pixels is several times faster than moving their bands one by one.
+    # View each pixel as one element: copying those is several times faster than copying bands.
     cells = np.ascontiguousarray(pixels).view(f"V{pixels.shape[2] * pixels.itemsize}")
     cells = cells[::down, ::across]
     return np.ascontiguousarray(cells.swapaxes(0, 1) if orientation > 4 else cells).view(
@@ -88,7 +88,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def name_axes(shape: tuple[int, ...]) -> str:
-    """Y, X, C (bands) or I (frames) for each axis of a bare array. Bands are the short end."""
+    """Y, X, C (bands) or I (frames) for each axis of a bare array. C is the shorter end axis."""
     if len(shape) < 2 or 0 in shape:
         raise Refused(f"an array of shape {shape} is not an image")
     if len(shape) == 2:
@@ -121,7 +121,7 @@ def select(array: np.ndarray, axes: str, frame: int, box: Box) -> np.ndarray:
 
 
 def mapped(file: Any, dtype: Any, offset: int, shape: tuple[int, ...], order: Any = "C") -> Any:
-    """An array that lies uncompressed in an open file or a BytesIO, without reading it."""
+    """Map an uncompressed array in an open file or a BytesIO, without reading it."""
     if hasattr(file, "getvalue"):
         values = np.frombuffer(file.getvalue(), dtype, int(np.prod(shape)), offset)
         return values.reshape(shape, order=order)

@@ -29,17 +29,17 @@ _ALPHAS = (1, 2)
 
 
 def open_tiff(file: BinaryIO) -> Raster:
-    """Palettes, inks and single bits are left to Pillow, and so is what it reads without loss."""
+    """Pillow reads palette, CMYK and 1-bit files. Without the extra, it reads what else it can."""
     try:
         import tifffile
     except ImportError:
         return _by_pillow(file, "tifffile, which reads this kind of TIFF,")
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its complaints become our errors
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report what fails ourselves
     tiff = tifffile.TiffFile(file, name="image", _multifile=False)
     page: Any = tiff.pages.first
-    numbers = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
-    numbers |= page.photometric == _YCBCR and page.compression in _JPEG
-    if not numbers or np.min(page.bitspersample) < 8:
+    is_direct = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
+    is_direct |= page.photometric == _YCBCR and page.compression in _JPEG
+    if not is_direct or np.min(page.bitspersample) < 8:
         picture = Picture(file)
         picture.others = len(tiff.series[0].pages) - 1
         return picture
@@ -49,6 +49,7 @@ def open_tiff(file: BinaryIO) -> Raster:
 
 
 def _by_pillow(file: BinaryIO, missing: str) -> Picture:
+    """Asks for the `missing` package if Pillow would lose pages, bands or bits."""
     try:
         picture = Picture(file)
     except OSError:
@@ -105,6 +106,7 @@ class Tiff(Raster):
         return Bands(upright(values, self.orientation), alpha and values.shape[2] in (2, 4), nodata)
 
     def _pages_are_planes(self) -> bool:
+        """Whether each page holds exactly the last axes of the series."""
         own = self._page.axes.replace("S", "C")
         return self._axes.endswith(own) and self._series.shape[-len(own) :] == self._page.shape
 

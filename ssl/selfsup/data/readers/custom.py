@@ -26,17 +26,17 @@ def read_custom(source: Any, max_pixels: int) -> Dataset:
     if isinstance(source, Dataset):
         return source
     if not isinstance(source, Mapping):
-        return Dataset(type(source).__name__, {UNSPLIT: as_image_set(source, max_pixels)})
+        return Dataset(type(source).__name__, {UNSPLIT: _as_image_set(source, max_pixels)})
     splits = {}
     for key, part in source.items():
         name = split_name(str(key))
         if name is None:
             raise SelfsupError(f"A source's split is train, val, test or unlabelled, not '{key}'.")
-        splits[name] = as_image_set(part, max_pixels)
+        splits[name] = _as_image_set(part, max_pixels)
     return Dataset("custom splits", splits)
 
 
-def as_image_set(source: Any, max_pixels: int) -> ImageSet:
+def _as_image_set(source: Any, max_pixels: int) -> ImageSet:
     shape = tuple(source.shape) if isinstance(source, np.ndarray | torch.Tensor) else ()
     if len(shape) == 3 and 3 in (shape[0], shape[2]):
         raise SelfsupError(
@@ -52,13 +52,13 @@ def as_image_set(source: Any, max_pixels: int) -> ImageSet:
     if source.labels is None:
         return source
     name = type(source).__name__
-    return source.relabelled(*_number(source.labels, source.classes, len(source), name))
+    return source.relabelled(*_class_numbers(source.labels, source.classes, len(source), name))
 
 
-def _number(
+def _class_numbers(
     values: Any, classes: Any, count: int, name: str
 ) -> tuple[np.ndarray | None, tuple[str, ...]]:
-    """A user's labels as ImageSet keeps them."""
+    """A user's labels as class numbers, or as rows of 1, 0 and -1, with the classes' names."""
     classes = () if classes is None else tuple(map(str, classes))
     try:
         labels = np.asarray(values)
@@ -103,7 +103,7 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
 
 
 class _Items(ImageSet):
-    """A Dataset of images or (image, label). Nothing says when it changes, so it is not cached."""
+    """A torch Dataset of images or (image, label). It is not cached: we cannot see it change."""
 
     def __init__(self, dataset: Any, max_pixels: int) -> None:
         self._dataset, self.max_pixels = dataset, max_pixels
@@ -116,15 +116,16 @@ class _Items(ImageSet):
         dataset, name = self._dataset, type(self._dataset).__name__
         classes = getattr(dataset, "classes", None)
         probes = np.linspace(0, len(self) - 1, 8).astype(int).tolist()
-        for attribute in ("targets", "labels"):  # saves loading every image
+        # These attributes save loading every image, if they agree with a few of the items.
+        for attribute in ("targets", "labels"):
             values = getattr(dataset, attribute, None)
             if isinstance(values, list | tuple | np.ndarray | torch.Tensor) and (
                 len(values) == len(self)
                 and all(np.array_equal(np.asarray(values[i]), self._label(i)) for i in probes)
             ):
-                return _number(values, classes, len(self), name)
+                return _class_numbers(values, classes, len(self), name)
         every = progress(range(len(self)), f"Reading the labels of {name}", len(self))
-        return _number([self._label(index) for index in every], classes, len(self), name)
+        return _class_numbers([self._label(index) for index in every], classes, len(self), name)
 
     def _label(self, index: int) -> np.ndarray:
         return np.asarray(_image_and_label(self._dataset[index])[1])
@@ -193,7 +194,7 @@ def _from_array(image: np.ndarray | torch.Tensor, name: str) -> Bands:
 
 
 def _as_bytes(values: np.ndarray) -> np.ndarray | None:
-    """None if the values do not fit the usual range of a picture of their type."""
+    """The values as uint8, or None if they are outside the usual range of their type."""
     if values.dtype == np.uint8:
         return values
     top = 1 if values.dtype.kind == "f" else 65535 if values.dtype == np.uint16 else 255

@@ -116,7 +116,7 @@ def _fashion_mnist(folder: Path) -> dict[str, ImageSet]:
 class _Published:
     read: Callable[[Path], dict[str, ImageSet]]
     folders: tuple[str, ...]  # what the archives unpack to, and where other tools put them
-    marks: tuple[str, ...]  # any one of these files identifies the set
+    markers: tuple[str, ...]  # any one of these files identifies the set
     how_to_get: str
 
 
@@ -158,8 +158,8 @@ def canonical_name(text: str) -> str | None:
 
 def _holds(folder: Path, name: str) -> bool:
     if name == "cifar100" and not any(os.path.isfile(folder / n) for n in ("train", "train.bin")):
-        return False
-    return any(os.path.isfile(folder / mark) for mark in _PUBLISHED[name].marks)
+        return False  # other sets have a file called `meta` too
+    return any(os.path.isfile(folder / marker) for marker in _PUBLISHED[name].markers)
 
 
 def name_of_folder(folder: str) -> str | None:
