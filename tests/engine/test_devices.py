@@ -9,6 +9,7 @@ from mmengine.logging import MMLogger
 from selfsup import SelfsupError
 from selfsup.data.batches import loading
 from selfsup.ops.device import pick_device, training_device
+from selfsup.tasks.collect import run_batches
 from tests.tiny import train_tiny
 
 
@@ -51,10 +52,11 @@ def test_the_closing_report_stays_on_the_device_of_the_run(splits, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("device", "images", "workers"), [("cpu", 99, 2), ("cuda", 99, 15), ("cuda", 8, 0)]
+    ("device", "images", "workers"), [("cpu", 199, 2), ("cuda", 199, 15), ("cuda", 8, 0)]
 )
 def test_a_gpu_is_fed_by_the_spare_cores(device, images, workers, monkeypatch):
     monkeypatch.setattr("selfsup.data.batches.workers.cores_per_process", lambda: 16)
+    options = dict(device=torch.device(device), batch_size=8, together=False)
     with mock.patch.object(loading, "load") as load:
-        loading.iterate(range(images), 8, torch.device(device))
+        list(run_batches(range(images), len, **options))
     assert load.call_args.args[2] == workers

@@ -66,7 +66,6 @@ class Dataset:
     kind: str
     splits: Mapping[str, ImageSet]
     notes: list[str] = field(default_factory=list)
-    watched: list[str] = field(default_factory=list)
     partial: bool = False
     faults: list[str] = field(default_factory=list)
     used: dict[str, str] = field(default_factory=dict)

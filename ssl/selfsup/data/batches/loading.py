@@ -6,11 +6,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from selfsup.data.batches.base import BatchSet, Moment
 from selfsup.data.batches.fetching import fetch
-from selfsup.data.batches.workers import default_workers
 from selfsup.errors import SelfsupError
 
 Request = tuple[Sequence[int], Moment]
@@ -37,15 +34,6 @@ def in_order(count: int, batch_size: int) -> list[Request]:
         (range(start, min(start + batch_size, count)), Moment())
         for start in range(0, count, batch_size)
     ]
-
-
-def iterate(
-    dataset: BatchSet, batch_size: int, device: torch.device, workers: int | None = None
-) -> Batches:
-    """Every sample once, in order, for a model on `device`."""
-    workers = default_workers(device.type) if workers is None else workers
-    workers = workers if len(dataset) > batch_size else 0
-    return load(dataset, in_order(len(dataset), batch_size), workers)
 
 
 @dataclass

@@ -17,12 +17,11 @@ from PIL import Image
 
 from selfsup.console import warn_once
 from selfsup.data.pixels import dicom
-from selfsup.data.pixels.levels import to_levels, to_picture
+from selfsup.data.pixels.levels import to_picture
 from selfsup.data.pixels.picture import JPEG_START, Picture, decode_jpeg, strict_and_quiet
 from selfsup.data.pixels.raster import WHOLE, ArrayFile, Bands, Box, Raster, Refused, check_size
 from selfsup.data.pixels.tiff import open_tiff
 from selfsup.errors import SelfsupError
-from selfsup.storage.pixel_format import RGB, PixelFormat
 
 MAX_PIXELS = 500_000_000
 
@@ -160,18 +159,13 @@ def decode(
     max_pixels: int = MAX_PIXELS,
     *,
     name: str | None = None,
-    pixels: PixelFormat = RGB,
 ) -> np.ndarray:
-    """A file, or its bytes, as upright (H, W, channels) levels: by default, RGB bytes.
+    """A file, or its bytes, as upright (H, W, 3) RGB bytes.
 
     With `min_side`, a JPEG may come at a half, a quarter or an eighth of its size, which is
     several times faster, as long as its shorter side stays at least that long.
     """
     name = _name(source, name)
-    if pixels is not RGB and not pixels.is_rgb:
-        bands = read_bands(source, max_pixels, name=name)
-        with blamed_on(name):
-            return to_levels(bands, pixels)
     with blamed_on(name):
         data = source if isinstance(source, bytes) else read_file(source, max_pixels)
         picture = decode_jpeg(data, min_side, max_pixels) if data[:3] == JPEG_START else None

@@ -188,7 +188,7 @@ def read_named(name: str, root: str | None = None) -> Dataset:
         splits = _PUBLISHED[name].read(folder)
     except (*_DAMAGE, pickle.UnpicklingError, struct.error) as error:
         raise SelfsupError(f"Cannot read {name} in {folder}: {error}. Download it again.") from None
-    return Dataset(name, splits, watched=[str(path) for path in (folder, *folder.iterdir())])
+    return Dataset(name, splits)
 
 
 def _digits() -> ImageSet:

@@ -37,7 +37,6 @@ def read_shards(paths: Sequence[str], settings: DataSettings, root: str | None =
     else:
         dataset = read_parquet(splits, settings)
     dataset.notes += notes
-    dataset.watched += [*paths, *{os.path.dirname(path) or "." for path in paths}, root or paths[0]]
     return dataset
 
 

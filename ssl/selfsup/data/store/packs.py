@@ -108,8 +108,7 @@ def read_pack(folder: str, max_pixels: int) -> Dataset:
             name: _read_split(path.parent, entry, tuple(manifest["classes"]), max_pixels)
             for name, entry in manifest["splits"].items()
         }
-        watched = [str(file) for file in (path.parent, *path.parent.iterdir())]
-        return Dataset("pack", splits, watched=watched)
+        return Dataset("pack", splits)
     except DamagedShard as error:
         raise SelfsupError(f"{error} Pack the images again.") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, EOFError) as error:

@@ -140,7 +140,7 @@ def as_frames(
     tried = range(0, len(images), 1 if interval else len(images) // _SAMPLE + 1)
     if not any(is_video_name(images.path(row)) for row in tried):
         return images
-    paths = [images.path(row) for row in range(len(images))]
+    paths = images.paths()
     stills = [row for row, path in enumerate(paths) if not is_video_name(path)]
     videos = [row for row, path in enumerate(paths) if is_video_name(path)]
     parts, rows, failures = [images.subset(stills)], [np.array(stills, np.int64)], []
