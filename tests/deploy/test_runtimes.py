@@ -76,7 +76,7 @@ def test_a_json_written_by_hand_overrides_what_is_assumed(tmp_path):
     (tmp_path / "m.onnx.json").write_text(text)
     predictor = BoxPredictor(OnnxModel(path))
     (found,) = predictor([RED])
-    assert (predictor.category_ids, found.labels.tolist()) == ((4, 9), [1, 0])
+    assert (predictor.model.description.category_ids, found.labels.tolist()) == ((4, 9), [1, 0])
     assert found.boxes[0].tolist() == [7.5, 5, 22.5, 15]
 
 
