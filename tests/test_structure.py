@@ -15,10 +15,11 @@ SOURCE = Path(selfsup.__file__).parent
 
 @pytest.fixture(scope="module")
 def graph():
-    return grimp.build_graph("selfsup", exclude_type_checking_imports=True, cache_dir=None)
+    return grimp.build_graph("selfsup", cache_dir=None)
 
 
 def test_no_modules_import_each_other_in_a_circle(graph):
+    """Imports under TYPE_CHECKING and inside functions count too."""
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
 

@@ -87,7 +87,8 @@ class Runner(BaseRunner):
             if self.train_dataloader.batch_size > 1:
                 raise
             raise SelfsupError(
-                f"{error}\nBatchNorm cannot train on a single image. Raise --batch-size."
+                f"{error}\nEach batch is a single image, which BatchNorm cannot train on. "
+                "Raise --batch-size."
             ) from error
         finally:
             close_backends(self._backends, status)
