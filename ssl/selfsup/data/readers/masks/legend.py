@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from selfsup.data.fingerprints import digest, file_state
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.readers.masks.class_files import Entry, find_class_file, read_classes
 from selfsup.data.readers.masks.mask_files import StoredMask, pack_colours, read_mask
@@ -18,15 +17,18 @@ from selfsup.data.settings import DataSettings
 from selfsup.data.targets.legend import IGNORED, Legend, hex_colour, voc_colours
 from selfsup.errors import SelfsupError
 
-_MANY, _FEW = 2000, 50  # masks read to find the classes, and to learn how named ones are stored
+# How many masks are read to find the classes, and to see how named classes are stored.
+_SAMPLE_UNNAMED, _SAMPLE_NAMED = 2000, 50
 _MOST_CLASSES = 255
 _VOC = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse "
     "motorbike person pottedplant sheep sofa train tvmonitor"
 )
+_VOC_MASK = re.compile(r"/VOC20(07|12)/Segmentation\w+/[\d_]+\.png$")
 
 
 def find_legend(pairs: Pairs, settings: DataSettings) -> Legend:
+    """From the set's class file, or from a well-known set's convention, or else from the masks."""
     ignore = settings.ignore_index
     if isinstance(ignore, bool) or not isinstance(ignore, int | None):
         raise SelfsupError(f"data.ignore_index must be a whole number or None, not {ignore!r}.")
@@ -34,25 +36,20 @@ def find_legend(pairs: Pairs, settings: DataSettings) -> Legend:
     if masks[0].endswith("_labelIds.png"):
         return _cityscapes()
     entries = read_classes(file, pairs.texts) if file else []
-    if file and file.name == "objectInfo150.txt":  # ADE20K: 0 is everything else
-        entries = [entry._replace(name=entry.name.split(",")[0]) for entry in entries]
-        return _of_values(_distinct(entries), 0, str(file))
-    sample = tuple(masks[:: -(-len(masks) // (_FEW if len(entries) > 2 else _MANY))])
-    seen = _survey(sample, settings.max_pixels, digest(map(file_state, sample)))
-    is_voc = any((home / "ImageSets" / "Segmentation").is_dir() for home in pairs.homes)
-    if not file and is_voc and Path(masks[0]).stem.replace("_", "").isdecimal():
-        years = [home.name for home in pairs.homes if home.name in ("VOC2007", "VOC2012")]
-        entries = [Entry(name, value) for value, name in enumerate(_VOC.split()) if years]
-    origin = str(file or ("PASCAL VOC" if entries else "the masks"))
+    if file and file.name == "objectInfo150.txt":
+        return _ade20k(entries, str(file))
+    step = math.ceil(len(masks) / (_SAMPLE_NAMED if len(entries) > 2 else _SAMPLE_UNNAMED))
+    seen = _Survey(masks[::step], settings.max_pixels)
+    origin = str(file or "the masks")
+    if not file and _VOC_MASK.search(masks[0]):
+        entries, origin = [Entry(name, n) for n, name in enumerate(_VOC.split())], "PASCAL VOC"
     if len(entries) <= 2 and not any(entry.colour for entry in entries) and seen.is_binary:
         return _binary(entries, seen, origin)
     if seen.lossy:
         raise SelfsupError(f"{seen.lossy} is a JPEG, which blurs classes. Save the masks as PNG.")
-    stated = {entry.colour for entry in entries}
-    if seen.coloured or seen.colours <= stated:
+    if seen.coloured or seen.colours <= {entry.colour for entry in entries}:
         return _of_colours(entries, seen, ignore, origin)
-    values = sorted(seen.values - {ignore})
-    legend = _of_values(entries, ignore, origin) if entries else _numbered(values, ignore)
+    legend = _of_values(entries, ignore, origin) if entries else _numbered(seen.values, ignore)
     if ignore not in seen.values - {entry.value for entry in entries}:
         return legend
     note = f"Pixels of value {ignore} are ignored (data.ignore_index)."
@@ -96,6 +93,7 @@ class _Survey:
 
     @property
     def is_blurred(self) -> bool:
+        """Whether the masks are black and white, but for greys that smoothing or JPEG left."""
         if not self.lossy and len(self.colours) <= 64:
             return False
         return self._extreme > 0.9 * self._pixels and 239 < max(self.colours) >> 16 <= 255
@@ -105,25 +103,13 @@ class _Survey:
         return self.is_blurred or self.values == {0, 255}
 
 
-@functools.lru_cache(4)
-def _survey(masks: tuple[str, ...], max_pixels: int, state: str) -> _Survey:
-    """A run asks several times. `state` changes when one of the files does."""
-    return _Survey(masks, max_pixels)
-
-
-def _distinct(entries: list[Entry]) -> list[Entry]:
-    names = [entry.name for entry in entries]
-    return [
-        e._replace(name=f"{e.name} {e.value}") if names.count(e.name) > 1 else e for e in entries
-    ]
-
-
 def _binary(entries: list[Entry], seen: _Survey, origin: str) -> Legend:
     names = [entry.name for entry in sorted(entries, key=lambda entry: entry.value)]
     classes = ("background", *names)[-2:] if names else ("0", "1")
     note = f"The masks are black and white, so 255 is the class '{classes[1]}' and is not ignored."
     note += " Their edges are blurred, and are cut at 128." if seen.is_blurred else ""
-    return Legend(classes, {0: 0, 255: 1}, False, seen.is_blurred, bool(names), origin, (note,))
+    legend = Legend(classes, {0: 0, 255: 1}, named=bool(names), origin=origin, notes=(note,))
+    return replace(legend, threshold=seen.is_blurred)
 
 
 def _of_values(entries: list[Entry], ignore: int | None, origin: str) -> Legend:
@@ -138,14 +124,15 @@ def _of_values(entries: list[Entry], ignore: int | None, origin: str) -> Legend:
     return Legend(tuple(entry.name for entry in kept), codes, origin=origin, notes=tuple(notes))
 
 
-def _numbered(values: list[int], ignore: int | None) -> Legend:
+def _numbered(found: set[int], ignore: int | None) -> Legend:
+    values = sorted(found - {ignore})
     _limit(len(values))
+    # Small numbers count from 0, also where the sample lacks some of them.
     if values and values[0] >= 0 and values[-1] < max(32, 2 * len(values)):
         values = [value for value in range(values[-1] + 1) if value != ignore]
-    codes = {value: place for place, value in enumerate(values)}
-    codes |= {} if ignore is None else {ignore: IGNORED}
+    legend = _of_values([Entry(str(value), value) for value in values], ignore, "the masks")
     note = "The classes are the masks' values. Name them in classes.txt, one a line."
-    return Legend(tuple(map(str, values)), codes, named=False, origin="the masks", notes=(note,))
+    return replace(legend, named=False, notes=(note,))
 
 
 def _of_colours(entries: list[Entry], seen: _Survey, ignore: int | None, origin: str) -> Legend:
@@ -154,7 +141,8 @@ def _of_colours(entries: list[Entry], seen: _Survey, ignore: int | None, origin:
         _limit(len(seen.colours))
         note = "The classes are the masks' colours. Name them in classes.csv, as name,r,g,b."
         codes = {colour: place for place, colour in enumerate(sorted(seen.colours))}
-        return Legend(tuple(map(hex_colour, codes)), codes, True, False, False, origin, (note,))
+        classes = tuple(map(hex_colour, codes))
+        return Legend(classes, codes, coloured=True, named=False, origin=origin, notes=(note,))
     by_value = _of_values(entries, ignore, origin)
     if entries[0].colour is not None:
         colours = {entry.value: entry.colour or 0 for entry in entries}
@@ -166,7 +154,7 @@ def _of_colours(entries: list[Entry], seen: _Survey, ignore: int | None, origin:
             "name,r,g,b in classes.csv instead."
         )
     codes = {colours[value]: place for value, place in by_value.codes.items() if value in colours}
-    return Legend(by_value.classes, codes, True, origin=origin, notes=by_value.notes)
+    return replace(by_value, codes=codes, coloured=True)
 
 
 def _limit(count: int) -> None:
@@ -175,6 +163,16 @@ def _limit(count: int) -> None:
             f"The masks hold over {_MOST_CLASSES} values, so they are smoothed or number objects. "
             "Save one value for each class, or list the classes in classes.txt."
         )
+
+
+def _ade20k(entries: list[Entry], origin: str) -> Legend:
+    """A class has the first of its synonyms, and 0 stands for everything else."""
+    names = [entry.name.split(",")[0] for entry in entries]
+    distinct = [
+        Entry(name if names.count(name) == 1 else f"{name} {entry.value}", entry.value)
+        for name, entry in zip(names, entries)
+    ]
+    return _of_values(distinct, 0, origin)
 
 
 def _cityscapes() -> Legend:
