@@ -9,6 +9,7 @@ from selfsup.data.opening import open_images, open_splits, supervised_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets.legend import voc_colours
 from selfsup.errors import SelfsupError
+from tests.detection_sets import scenes, write_voc
 from tests.mask_sets import CLASSES, mask_set, save, scene
 from tests.opened_sets import is_mask_set, open_masks
 from tests.tiny import write_classes
@@ -241,6 +242,15 @@ def test_voc(tmp_path):
     found = read(root, "val")
     assert (len(found.paths), len(found.classes), found.classes[15]) == (1, 21, "person")
     np.testing.assert_array_equal(found.mask(0), np.array([0, 15, -1])[SCENES[2][1]])
+
+
+def test_unclear_masks_do_not_stop_a_set_of_boxes(tmp_path):
+    write_voc(tmp_path / "Annotations", tmp_path / "JPEGImages", scenes(2))
+    for folder in ("SegmentationClass", "SegmentationClassAug"):
+        save(tmp_path / folder / "img0.png", np.zeros((48, 64), np.uint8))
+    assert check(tmp_path)["layout"] == "voc detection set"
+    with pytest.raises(SelfsupError, match="MaskFolders"):
+        read(tmp_path)
 
 
 def test_cityscapes(tmp_path):

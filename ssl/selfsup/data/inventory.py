@@ -74,7 +74,7 @@ def _reason(name: str) -> str:
         return "a video, which data.frame_interval would add"
     if name.lower().endswith((*names.ARCHIVE_SUFFIXES, ".tar")):
         return "an archive, which must be unpacked first"
-    if names.is_paper(name):
+    if names.is_document(name):
         return "a document"
     if name.lower().endswith(_TABLES):
         return STRAY_TABLE

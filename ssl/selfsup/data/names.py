@@ -42,7 +42,7 @@ _TABLE_FOLDER = re.compile(
     r"meta(data)?|anno(tations?)?|labels?|splits?|lists?|eval|imagesets|.*ground.?truths?", re.I
 )
 _IMAGE_FOLDER = re.compile(r"(jpeg|png)?images?|imgs?", re.I)
-_PAPER = re.compile(r"readme|licen[cs]e|citation|copying|changelog|.*\.(md|pdf|html?|bib)$", re.I)
+_DOCUMENT = re.compile(r"(?i)readme|licen[cs]e|citation|copying|changelog|.*\.(md|pdf|html?|bib)$")
 
 
 def is_image_name(name: str) -> bool:
@@ -62,14 +62,14 @@ def is_video_name(name: str) -> bool:
     return name.lower().endswith(VIDEO_SUFFIXES)
 
 
-def is_paper(name: str) -> bool:
+def is_document(name: str) -> bool:
     """Whether a file is about a set, such as its licence, or is the archive that it came in."""
-    is_about = bool(_PAPER.match(name)) and not is_image_name(name)
+    is_about = bool(_DOCUMENT.match(name)) and not is_image_name(name)
     return is_about or name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
 def preferred(listed: list[str]) -> list[str]:
-    """A folder's files, less the raw file, HEIC or array that lies beside a JPEG of its name."""
+    """A folder's files, without any raw file, HEIC or array that has a JPEG of the same name."""
     second = {name for name in listed if name.lower().endswith(_SECOND_CHOICES)}
     if not second:
         return listed
@@ -89,7 +89,7 @@ def is_table_folder(name: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is an operating system's litter rather than the user's data."""
+    """Whether a file or folder belongs to the operating system, and is not the user's data."""
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
@@ -111,7 +111,7 @@ def printable(name: str) -> str:
 
 
 def group_number(name: str) -> int:
-    """The same for one patient or site in every list of a set."""
+    """A number for a patient or site, which is the same in every list of a set."""
     digest = hashlib.blake2b(name.encode("utf-8", "surrogateescape"), digest_size=7).digest()
     return int.from_bytes(digest, "little")
 

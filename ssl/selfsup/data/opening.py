@@ -19,7 +19,7 @@ from selfsup.data.readers.boxes.read import read_boxes
 from selfsup.data.readers.folders import all_images
 from selfsup.data.readers.levels import with_class_folders, with_stated_levels
 from selfsup.data.readers.lists.stated import checked
-from selfsup.data.readers.masks.read import drawn_masks, read_masks
+from selfsup.data.readers.masks.read import drawn_masks, masks_beside, read_masks
 from selfsup.data.readers.recognise import read_source
 from selfsup.data.readers.tables import UnclearTable
 from selfsup.data.settings import DataSettings, unopened
@@ -165,7 +165,7 @@ def has_masks(settings: DataSettings) -> bool:
     """Whether the set that is validated on has masks or polygons, to learn from and to score."""
     dataset = open_dataset(settings.val_source or settings.source, settings, None)
     if dataset.targets == BOXES:
-        dataset = read_masks(dataset.opened_from, settings) or dataset
+        dataset = masks_beside(dataset, settings) or dataset
     if dataset.targets == LABELS or dataset.training_split is None:
         return False
     splits = choose_splits(dataset, None, settings)

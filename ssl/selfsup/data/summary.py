@@ -16,7 +16,7 @@ from selfsup.data.inventory import STRAY_TABLE, UNNAMED, Inventory
 from selfsup.data.opening import open_dataset
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.readers.boxes.files import shown_size
-from selfsup.data.readers.masks.read import read_masks
+from selfsup.data.readers.masks.read import masks_beside
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import choose_splits
 from selfsup.data.targets.boxes import Boxes
@@ -155,7 +155,7 @@ def _files(
 ) -> Report:
     """What each file is used as, or why it is not. `report` has the roles that the reader gave."""
     inventory, source, roles = Inventory(), dataset.opened_from, report["files"]
-    if dataset.targets == BOXES and (masks := read_masks(source, settings)):
+    if dataset.targets == BOXES and (masks := masks_beside(dataset, settings)):
         roles = masks.used | roles
         report["notes"].append(f"{len(masks.used):,} images also have masks, for a segmenter.")
     for path, role in roles.items():

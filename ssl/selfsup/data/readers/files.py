@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from selfsup.data.names import is_hidden, is_paper, preferred, split_word
+from selfsup.data.names import is_document, is_hidden, preferred, split_word
 from selfsup.data.readers.texts import Texts
 from selfsup.errors import SelfsupError
 
@@ -122,7 +122,7 @@ def wrapped(folder: str | Path) -> str | None:
     files, folders = look_into(folder)
     if len(folders) != 1 or split_word(folders[0]) == folders[0].lower():
         return None
-    return os.path.join(folder, folders[0]) if all(map(is_paper, files)) else None
+    return os.path.join(folder, folders[0]) if all(map(is_document, files)) else None
 
 
 def tails(written: str) -> list[str]:
@@ -152,16 +152,3 @@ def locate(written: str, homes: Sequence[Path]) -> Path | None:
     """The file or folder that an annotation names: its longest tail that one of `homes` holds."""
     places = (os.path.join(home, tail) for tail in tails(written) for home in homes)
     return next((Path(os.path.abspath(p)) for p in places if os.path.exists(p)), None)
-
-
-def peek(path: Path, size: int = 65536) -> bytes:
-    """The start and end of a file, comparable with ASCII even if the file is UTF-16."""
-    if not path.is_file():
-        return b""
-    try:
-        with path.open("rb") as file:
-            start = file.read(size)
-            file.seek(max(file.tell(), path.stat().st_size - size))
-            return (start + file.read(size)).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    except OSError:
-        return b""

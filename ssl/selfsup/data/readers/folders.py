@@ -52,12 +52,12 @@ _SKIPPED = _OPTIONAL | dict.fromkeys(names.UNREAD_SUFFIXES, _UNREAD)
 
 @dataclass
 class _Tree:
-    """The images below a folder: first the loose ones, then those of each subfolder in turn."""
+    """The images below a folder: the `loose` ones in it, then as many as each subfolder has."""
 
     root: str
     names: NameTable = field(default_factory=NameTable)
     loose: int = 0
-    groups: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 def class_name(folder: str) -> str:
@@ -66,13 +66,13 @@ def class_name(folder: str) -> str:
 
 
 class _Scan:
-    """One pass over a folder. `also` has the extensions that count besides those of images."""
+    """One pass over a folder. `also` has the optional extensions that are read too."""
 
     def __init__(self, settings: DataSettings, also: Iterable[str] = ()) -> None:
         self.max_pixels, self.also = settings.max_pixels, tuple(also)
         self.suffixes = {*names.IMAGE_SUFFIXES, *also}
-        self.stated = folder_level((settings.columns or {}).get("label")) > 0
-        self.found = Dataset("", {})
+        self.label_stated = folder_level((settings.columns or {}).get("label")) > 0
+        self.found = Dataset("", {})  # collects the notes and the unused files
         self.skipped: dict[str, set[str]] = defaultdict(set)  # files, by what they are
 
     def _images(self, folder: str, listed: list[str]) -> list[str]:
@@ -95,17 +95,18 @@ class _Scan:
         self.found.unused |= dict.fromkeys(masks, "masks of the JPEGs with their names")
         return sorted(set(listed).difference(twins))
 
-    def _leave(self, root: str, folders: Iterable[str], reason: str) -> None:
+    def _leave_out(self, root: str, folders: Iterable[str], reason: str) -> None:
         paths = (os.path.join(root, name, "") for name in folders)
         self.found.unused |= dict.fromkeys(filter(_has_images, paths), reason)
 
     def tree(self, root: str, start: str = "", tree: _Tree | None = None) -> _Tree:
+        """Add the images below `start`, a subfolder of `root`, to a new or a given tree."""
         tree = tree or _Tree(root)
         for prefix, (listed, folders) in files.walk(root, start):
             home = os.path.join(root, prefix)
-            if not self.stated and (masks := _mask_folders(home, folders)):
+            if not self.label_stated and (masks := _mask_folders(home, folders)):
                 folders[:] = [name for name in folders if name not in masks]
-                self._leave(home, masks, _OF_MASKS)
+                self._leave_out(home, masks, _OF_MASKS)
             found = self._without_masks(home, self._images(home, listed))
             for name in found:
                 tree.names.append(prefix + name)
@@ -113,7 +114,7 @@ class _Scan:
                 tree.loose = len(found)
             elif found:
                 top = prefix.partition("/")[0]
-                tree.groups[top] = tree.groups.get(top, 0) + len(found)
+                tree.counts[top] = tree.counts.get(top, 0) + len(found)
         return tree
 
     def splits(self, root: str) -> dict[str, _Tree]:
@@ -122,20 +123,20 @@ class _Scan:
         named = _split_folders(root, folders)
         trees = {s: self.tree(_unwrapped(os.path.join(root, f))) for s, f in named.items()}
         if sum(len(tree.names) for tree in trees.values()) > loose:
-            self._leave(root, [f for f in folders if f not in named.values()], "in no split")
+            self._leave_out(root, [f for f in folders if f not in named.values()], "in no split")
             if loose:
                 self.found.notes.append(f"Left out {loose:,} image(s) of no split in {root}.")
             return trees
         if not loose and (trees := self._splits_in_classes(root, folders)):
             return trees
         main = [os.path.join(root, name) for name in folders if names.is_image_folder(name)]
-        if len(main) == 1 and not (loose or self.stated) and _has_images(main[0]):
+        if len(main) == 1 and not (loose or self.label_stated) and _has_images(main[0]):
             reason = f"beside {os.path.basename(main[0])}/, which is taken for the set"
-            self._leave(root, itertools.filterfalse(names.is_image_folder, folders), reason)
+            self._leave_out(root, itertools.filterfalse(names.is_image_folder, folders), reason)
             return self.splits(main[0])
         tree = self.tree(root)
-        if len(tree.groups) == 1 and not tree.loose:  # a wrapper, as unpacking an archive leaves
-            return self.splits(os.path.join(root, next(iter(tree.groups))))
+        if len(tree.counts) == 1 and not tree.loose:  # a wrapper, as unpacking an archive leaves
+            return self.splits(os.path.join(root, next(iter(tree.counts))))
         return {UNSPLIT: tree}
 
     def _splits_in_classes(self, root: str, folders: list[str]) -> dict[str, _Tree]:
@@ -150,15 +151,16 @@ class _Scan:
         for folder, own in inner.items() if sum(map(bool, inner.values())) > 1 else ():
             home = os.path.join(root, folder)
             others = [name for name in files.look_into(home).folders if name not in own.values()]
-            self._leave(home, others, "in no split")
+            self._leave_out(home, others, "in no split")
             for split, name in own.items():
                 self.tree(root, f"{folder}/{name}/", trees.setdefault(split, _Tree(root)))
         return trees
 
     def image_set(self, tree: _Tree, known: set[str]) -> ImageSet:
+        """With the subfolders as classes, if there are several or another split has that class."""
         images, notes = FileSet(tree.names, tree.root, max_pixels=self.max_pixels), self.found.notes
-        folders, counts = list(map(class_name, tree.groups)), list(tree.groups.values())
-        if self.stated or (len(folders) < 2 and not known.intersection(folders)):
+        folders, counts = list(map(class_name, tree.counts)), list(tree.counts.values())
+        if self.label_stated or (len(folders) < 2 and not known.intersection(folders)):
             return images
         if tree.loose > max(1, _STRAY_SHARE * len(images)):
             notes.append(
@@ -193,12 +195,12 @@ class _Scan:
             return set(map(_stem, filter(names.is_image_name, files.look_into(folder).files)))
 
         beside = (os.path.join(tree.root, f, "") for f in files.look_into(tree.root).folders)
-        own = [os.path.join(tree.root, folder) for folder in tree.groups]
+        own = [os.path.join(tree.root, folder) for folder in tree.counts]
         masks = (stems(f) for f in beside if self.found.unused.get(f) == _OF_MASKS)
         return any(marked.intersection(*map(stems, own)) for marked in masks)
 
     def _note_inner_classes(self, tree: _Tree) -> None:
-        below = [files.look_into(os.path.join(tree.root, f)).folders for f in list(tree.groups)[:5]]
+        below = [files.look_into(os.path.join(tree.root, f)).folders for f in list(tree.counts)[:5]]
         if len(below) > 1 and min(map(len, below)) > 1 and not any(map(split_name, below[0])):
             group = {"group": "../.."} if below.count(below[0]) == len(below) else {}
             self.found.notes.append(
@@ -208,7 +210,7 @@ class _Scan:
 
     def dataset(self, root: str) -> Dataset:
         trees, found = self.splits(root), self.found
-        known = {class_name(f) for t in trees.values() if len(t.groups) > 1 for f in t.groups}
+        known = {class_name(f) for t in trees.values() if len(t.counts) > 1 for f in t.counts}
         splits = {name: self.image_set(tree, known) for name, tree in trees.items()}
         for reason in dict.fromkeys(found.unused.values()):
             paths = [path for path, why in found.unused.items() if why == reason]

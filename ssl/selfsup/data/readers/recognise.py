@@ -101,8 +101,8 @@ def _read_path(path: str, settings: DataSettings) -> Dataset:
         return read_pack(os.path.dirname(path) or ".", settings.max_pixels)
     if boxes := read_boxes(path, settings):
         return boxes
-    if path.lower().endswith((".json", ".yaml", ".yml")):
-        raise SelfsupError(f"{path} is not a detection set in a format of docs/detection.md.")
+    if path.lower().endswith((".yaml", ".yml")):
+        raise SelfsupError(f"{path} does not describe a YOLO set: add `names` and `train`.")
     return _image_list(path, settings=settings)
 
 
@@ -120,11 +120,12 @@ def _read_directory(path: str, settings: DataSettings) -> Dataset:
         return read_pack(path, settings.max_pixels)
     if name := named.name_of_folder(path):
         return named.read_named(name, path)
-    boxes = read_boxes(path, settings)
-    if boxes and boxes.kind.startswith("csv"):  # then data.columns is about that table
+    # Where data.columns names the labels of a table, that table goes before other annotations.
+    stated = has_stated_table(path, settings)
+    if boxes := read_boxes(path, settings, only_tables=stated):
         return boxes
-    if not has_stated_table(path, settings) and (found := boxes or read_masks(path, settings)):
-        return found
+    if not stated and (masks := read_masks(path, settings)):
+        return masks
     dataset = read_folder(path, settings)
     count = sum(map(len, dataset.splits.values()))
     if count < 10:  # shards may come with a picture or two

@@ -63,7 +63,7 @@ def find_tables(root: str, suffixes: tuple[str, ...] = _TABLES) -> list[str]:
     found = []
     for home in homes:
         listed = files.look_into(home).files
-        tables = [n for n in listed if n.lower().endswith(suffixes) and not names.is_paper(n)]
+        tables = [n for n in listed if n.lower().endswith(suffixes) and not names.is_document(n)]
         captioned = {_stem(name) for name in listed if has_suffix(name)} if tables else set()
         tables = [name for name in tables if _stem(name) not in captioned]
         if len(tables) > _MOST_IN_A_FOLDER:

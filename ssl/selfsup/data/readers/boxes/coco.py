@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -24,19 +23,15 @@ _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_
 
 
 def find(path: Path, texts: Texts) -> Recognised | None:
-    if path.is_file():
-        is_coco = path.suffix.lower() == ".json" and _is_coco(path)
-        return Recognised("coco", {"all": partial(read, path, texts)}) if is_coco else None
-    groups: dict[str, list[Path]] = {}
+    groups = {"all": [path]} if path.suffix.lower() == ".json" and path.is_file() else {}
     for file in _files(path, texts):
         groups.setdefault(split_word(file.stem) or "all", []).append(file)
     for split, folders in files.split_folders(path).items():
         if split not in groups and (found := [f for own in folders for f in _files(own, texts)]):
             groups[split] = found
     unused = groups.pop("all", []) if "train" in groups else []
-    notes = tuple(f"{file} is not used, because its name says no split." for file in unused)
-    readers = {split: partial(_read_split, found, texts) for split, found in groups.items()}
-    return Recognised("coco", readers, notes) if readers else None
+    notes = [f"{file} is not used, because its name says no split." for file in unused]
+    return Recognised("coco", groups, lambda s: _read(groups[s], texts), notes) if groups else None
 
 
 def _is_coco(path: Path) -> bool:
@@ -55,15 +50,6 @@ def _files(folder: Path, texts: Texts) -> list[Path]:
 def _labels_whole_images(text: str) -> bool:
     """iNaturalist and camera-trap sets use COCO's form with a class for each image, and no box."""
     return not re.search('"bbox"|"segmentation"', text) and text.count('"category_id"') > 2
-
-
-def _read_split(found: list[Path], texts: Texts) -> Boxes:
-    if len(found) > 1:
-        raise SelfsupError(
-            f"Several COCO files could be meant: {', '.join(map(str, found))}. Name the file "
-            "itself with --data, and the validation file with --val-data."
-        )
-    return read(found[0], texts)
 
 
 def identifier(value: Any) -> int | str:
@@ -152,7 +138,13 @@ def _refuse_repeats(path: Path, section: str, ids: list[Any]) -> None:
             )
 
 
-def read(path: Path, texts: Texts) -> Boxes:
+def _read(candidates: list[Path], texts: Texts) -> Boxes:
+    path, *rivals = candidates
+    if rivals:
+        raise SelfsupError(
+            f"Several COCO files could be meant: {', '.join(map(str, candidates))}. Name the file "
+            "itself with --data, and the validation file with --val-data."
+        )
     content = texts.json(path)
     if not isinstance(content, dict):
         raise SelfsupError(f"{path} is not a COCO annotation file: it holds no 'images'.")

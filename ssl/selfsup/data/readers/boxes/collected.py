@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -27,8 +27,8 @@ class _Picture:
     boxes: list[Box] = field(default_factory=list)
 
 
-class Collected(Mapping[str, Callable[[], Boxes]]):
-    """A reader for each split. `collect` fills all of them in, when the first is asked for.
+class Collected:
+    """The images of all splits. `collect` adds them, when the first split is asked for.
 
     Attributes:
         skipped: How many shapes of each kind are no objects.
@@ -47,7 +47,7 @@ class Collected(Mapping[str, Callable[[], Boxes]]):
         self._pictures: dict[str, dict[tuple[str, str], _Picture]] = {}
 
     def recognised(self) -> Recognised:
-        return Recognised(self._format, self)
+        return Recognised(self._format, self, lambda split: self._sets[split])
 
     def label(self, name: str) -> int:
         return self._labels.setdefault(class_name(name), len(self._labels))
@@ -96,15 +96,8 @@ class Collected(Mapping[str, Callable[[], Boxes]]):
             )
         return sets
 
-    def __getitem__(self, split: str) -> Callable[[], Boxes]:
-        found = self._sets[split]
-        return lambda: found
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._sets)
-
-    def __len__(self) -> int:
-        return len(self._sets)
 
 
 @contextlib.contextmanager

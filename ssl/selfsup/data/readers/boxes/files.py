@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from selfsup.data.pixels.decode import UnreadableImage, image_size
 from selfsup.data.targets.boxes import Boxes
@@ -15,16 +15,13 @@ PREDICTIONS = "predictions.json"
 MOST_TRIED = 50
 
 
-@dataclass(frozen=True)
-class Recognised:
-    """A recognised set: for each split it has, a function that reads it.
-
-    A set without splits has the one entry `all`.
-    """
+class Recognised(NamedTuple):
+    """A set's format, its splits or else `all`, and a function that reads one of them."""
 
     format: str
-    readers: Mapping[str, Callable[[], Boxes]]
-    notes: tuple[str, ...] = ()
+    splits: Iterable[str]
+    read: Callable[[str], Boxes]
+    notes: Sequence[str] = ()
 
 
 def start_of(path: Path) -> str:

@@ -20,38 +20,35 @@ from selfsup.data.readers.lists.stated import checked
 from selfsup.data.readers.texts import Texts
 from selfsup.data.settings import DataSettings
 
+Finder = Callable[[Path, Texts], Recognised | None]
+
+_FINDERS = (yolo.find_described, coco.find, voc.find, yolo.find, cvat.find, labelme.find)
 _MOST_WRAPPERS = 8
 
 
-def _find(path: Any, texts: Texts, columns: Any) -> Recognised | None:
-    if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
-        return None
-    finders: list[Callable[[Path, Texts], Recognised | None]] = [
-        *(yolo.find_described, coco.find, voc.find, yolo.find, cvat.find, labelme.find),
-        partial(box_tables.find, stated=checked(columns)),
-    ]
-    with files.listing_once():
-        for _ in range(_MOST_WRAPPERS):
-            for find in finders:
-                if found := find(Path(os.path.abspath(path)), texts):
-                    return found
-            if str(path).lower().endswith(".json"):
-                coco.read(Path(path), texts)  # says what is wrong with it
-            if (path := files.wrapped(os.fspath(path))) is None:
-                break
+def _find(path: Any, finders: list[Finder], texts: Texts) -> Recognised | None:
+    for _ in range(_MOST_WRAPPERS):
+        if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
+            break
+        for find in finders:
+            if found := find(Path(os.path.abspath(path)), texts):
+                return found
+        path = files.wrapped(os.fspath(path))
     return None
 
 
-def read_boxes(path: Any, settings: DataSettings) -> Dataset | None:
+@files.listing_once()
+def read_boxes(path: Any, settings: DataSettings, only_tables: bool = False) -> Dataset | None:
     """The set in a folder or in one annotation file. Each split is read when it is first used."""
     texts = Texts.of(settings)
-    if (found := _find(path, texts, settings.columns)) is None:
+    in_table: Finder = partial(box_tables.find, stated=checked(settings.columns))
+    if (found := _find(path, [in_table] if only_tables else [*_FINDERS, in_table], texts)) is None:
         return None
     notes: list[str] = list(found.notes)
     used: dict[str, str] = {}
 
     def read(name: str) -> ImageSet:
-        boxes = replace(found.readers[name](), name=split_title(path, name))
+        boxes = replace(found.read(name), name=split_title(path, name))
         notes.extend(note for note in (*boxes.notes, *texts.notes) if note not in notes)
         used.update(dict.fromkeys(texts.opened, "annotations"))
         images = FileSet(boxes.paths, max_pixels=settings.max_pixels)
@@ -60,5 +57,5 @@ def read_boxes(path: Any, settings: DataSettings) -> Dataset | None:
             images.groups = np.array([image.group for image in boxes.images])
         return images
 
-    splits = LazySplits(found.readers, read)
+    splits = LazySplits(found.splits, read)
     return Dataset(f"{found.format} detection set", splits, notes, targets=BOXES, used=used)

@@ -27,7 +27,7 @@ Splits = dict[str, list[Part]]
 
 
 def find(path: Path, texts: Texts) -> Recognised | None:
-    notes: tuple[str, ...] = ()
+    notes = []
     if path.is_file():
         lists = next((p for p in path.parents[:2] if p.name.lower() == "imagesets"), None)
         part = find_part(lists.parent, ".xml", _MARKER) if lists else None
@@ -40,9 +40,9 @@ def find(path: Path, texts: Texts) -> Recognised | None:
             (splits,) = years.values()
         elif years:
             splits = _together(list(years.values()))
-            notes = (f"Training on the trainval lists of {' and '.join(years)} together.",)
+            notes.append(f"Training on the trainval lists of {' and '.join(years)} together.")
     collected = Collected("voc", partial(_collect, splits, texts))
-    return Recognised("voc", collected, notes) if splits else None
+    return collected.recognised()._replace(notes=notes) if splits else None
 
 
 def _splits_of(folder: Path) -> Splits:

@@ -57,7 +57,8 @@ def _descriptions(paths: list[Path], texts: Texts) -> dict[Path, dict[str, Any]]
             # BaseLoader keeps every scalar as text, so classes named `no` or `007` stay themselves.
             content = yaml.load(texts.text(file), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
-            raise SelfsupError(f"{file} is not valid YAML: {error}") from None
+            problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+            raise SelfsupError(f"{file} is not valid YAML: {problem}") from None
         if isinstance(content, dict) and content.keys() & {"names", "nc"}:
             values = (value for key, value in content.items() if _split_of(key))
             if any(isinstance(value, str | list) for value in values):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +39,7 @@ class YoloSet:
     notes: list[str] = field(default_factory=list)
 
     def recognised(self) -> Recognised:
-        readers = {split: partial(self._read, split) for split in self.sources}
-        return Recognised("yolo", readers, tuple(self.notes))
+        return Recognised("yolo", self.sources, self._read, self.notes)
 
     @cached_property
     def _splits(self) -> dict[str, dict[Path, Path | None]]:

@@ -43,16 +43,14 @@ class Pairs:
     Attributes:
         splits: For each split, the mask of each image, or None. One without splits has `all`.
         orphans: Masks that have no image.
-        shared: Images that a training list names, and so does a held-out one, which keeps them.
-        unused: Folders and files that might have been masks, and are not read.
+        notes: What is left out.
         homes: The folders in which a file of class names may lie.
         texts: Reads that file and any lists of splits.
     """
 
     splits: dict[str, dict[str, str | None]] = field(default_factory=dict)
     orphans: list[str] = field(default_factory=list)
-    shared: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     homes: list[Path] = field(default_factory=list)
     texts: Texts = field(default_factory=Texts)
 
@@ -65,14 +63,10 @@ class Pairs:
         return [mask for pairs in self.splits.values() for mask in pairs.values() if mask]
 
 
-def is_mask_set(source: Any) -> bool:
-    """Whether `source` is a folder of images with mask files, or states two such folders."""
-    return find_pairs(source) is not None
-
-
-def find_pairs(source: Any, settings: DataSettings | None = None) -> Pairs | None:
+@files.listing_once()
+def find_pairs(source: Any, settings: DataSettings) -> Pairs | None:
     """The images and masks of a folder, or of two stated ones. None for any other source."""
-    found = Pairs(texts=Texts.of(settings or DataSettings()))
+    found = Pairs(texts=Texts.of(settings))
     if isinstance(source, Mapping) and source.get("type") == STATED:
         _add_stated(found, source)
     elif isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
@@ -178,7 +172,7 @@ def _add_parallel_folders(found: Pairs, folders: list[Path], split: str | None) 
         if folder in image_folders and _split_of(folder.name):
             found.add(_split_of(folder.name), dict.fromkeys(map(str, _images(folder))))
         elif _images(folder):
-            found.unused.append(str(folder))
+            found.notes.append(f"Not used: {folder}.")
     return True
 
 
@@ -235,11 +229,13 @@ def _split_by_lists(found: Pairs) -> None:
         found.add(split, {image: everything[image] for image in images})
     trained = found.splits.get("train", {})
     held = {image for name in ("val", "test") for image in found.splits.get(name, ())}
-    found.shared = [image for image in trained if image in held]
-    for image in found.shared:
+    if shared := held.intersection(trained):
+        found.notes.append(f"{len(shared):,} image(s) listed for val or test are not trained on.")
+    for image in shared:
         del trained[image]
     if not trained:
         raise SelfsupError(f"{lists['train']} names no image that is not also in val or test.")
     unlisted = [image for image in everything if image not in trained and image not in held]
-    found.unused += filter(None, map(everything.get, unlisted))
+    if masks := [mask for image in unlisted if (mask := everything[image])]:
+        found.notes.append(f"{len(masks):,} mask(s) in no list are not used, such as {masks[0]}.")
     found.add("train", dict.fromkeys(unlisted))

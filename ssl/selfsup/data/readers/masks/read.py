@@ -12,6 +12,7 @@ from selfsup.data.readers.masks.legend import find_legend
 from selfsup.data.readers.masks.pairing import Pairs, find_pairs
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets.masks import Masks
+from selfsup.errors import SelfsupError
 
 
 def read_masks(source: Any, settings: DataSettings) -> Dataset | None:
@@ -30,23 +31,24 @@ def read_masks(source: Any, settings: DataSettings) -> Dataset | None:
             notes.append(f"{len(bare):,} image(s) of {name} have no mask, such as {bare[0]}.")
     if pairs.orphans:
         notes.append(f"{len(pairs.orphans):,} mask(s) have no image, such as {pairs.orphans[0]}.")
-    if pairs.shared:
-        notes.append(
-            f"{len(pairs.shared):,} image(s) listed for val or test are left out of train."
-        )
-    if pairs.unused:
-        more = f" and {len(pairs.unused) - 5:,} more" if len(pairs.unused) > 5 else ""
-        notes.append(f"Not used: {', '.join(pairs.unused[:5])}{more}.")
     return Dataset(
         "segmentation set",
         splits,
-        notes,
+        notes + pairs.notes,
         targets=MASKS,
         faults=[f"{path} is a mask of no image." for path in pairs.orphans],
         used=dict.fromkeys(pairs.masks, "masks"),
         unused=dict.fromkeys(pairs.orphans, "a mask of no image"),
         complete=partial(_with_classes, pairs),
     )
+
+
+def masks_beside(boxes: Dataset, settings: DataSettings) -> Dataset | None:
+    """The mask files of a set of boxes. If they are unclear, only a segmenter is stopped."""
+    try:
+        return read_masks(boxes.opened_from, settings)
+    except SelfsupError:
+        return None
 
 
 def _with_classes(pairs: Pairs, dataset: Dataset, settings: DataSettings) -> Dataset:
