@@ -291,11 +291,8 @@ def _split_folders(root: str, folders: list[str]) -> dict[str, str]:
 
 def _decorated_splits(folders: list[str]) -> list[tuple[str, str]]:
     """Folders whose names hold more than the split, such as `seg_train` and `seg_test`."""
-    worded = {names.split_word(folder) or "": folder for folder in folders}
-    if len(worded) == len(folders) and {"train"} < worded.keys() <= {"train", "val", "test"}:
-        return list(worded.items())  # each is another split: `train` and `test1`
-    # Beside other folders, the rest of the names must agree: `test_tube` is no split.
-    families = defaultdict(list)
+    # Folders belong together if the rest of their names agrees: `test_tube` is no split.
+    families: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for folder in folders:
         words = re.findall(r"[^\W\d_]+", _DECORATION.sub("", folder.lower()))
         rest = " ".join(word for word in words if not split_name(word))
@@ -303,6 +300,9 @@ def _decorated_splits(folders: list[str]) -> list[tuple[str, str]]:
     complete = [rest for rest, own in families.items() if {"train"} < dict(own).keys()]
     if "" in complete:  # `train_images` goes before `train_tfrecords`
         return families[""]
+    worded = {names.split_word(folder) or "": folder for folder in folders}
+    if len(worded) == len(folders) and {"train"} < worded.keys() <= {"train", "val", "test"}:
+        return list(worded.items())  # `a. Training Set` and `b. Testing Set`, and no other folder
     of_images = [rest for rest in complete if not _MASK_FOLDER.search(rest)]
     return [pair for rest in of_images or complete for pair in families[rest]]
 

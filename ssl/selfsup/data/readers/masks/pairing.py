@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -182,7 +183,7 @@ def _image_folders(folders: list[Path]) -> list[Path]:
     if not all(_split_of(folder.name) for folder in named):
         return named
     others = [f for f in folders if f not in named and not _OVERLAYS.search(f.name.lower())]
-    filled = [folder for folder in others if _images(folder)]
+    filled = list(islice(filter(_images, others), 2))
     if len(filled) == 1 and not all(looks_like_mask(str(p)) for p in _images(filled[0])[:3]):
         return named + filled
     return named
