@@ -58,9 +58,8 @@ def bench(
     """
     model = weights_name(model)
     names = _backends(backend, Path(model))
-    check_at_least(
-        1, threads=threads, batch_size=batch_size, iterations=iterations, repeats=repeats
-    )
+    check_at_least(1, threads=threads, batch_size=batch_size)
+    check_at_least(1, iterations=iterations, repeats=repeats)
     check_at_least(0, warmup=warmup, device_id=device_id)
     _check_choice("precision", precision, PRECISIONS)
     _check_choice("--detr rule", detr, DETR_RULES)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.opening import open_images, with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
-from selfsup.storage.atomic import atomic_path
+from selfsup.storage.atomic import atomic_path, check_writable
 from selfsup.storage.features import FORMAT_VERSION
 from selfsup.tasks.features.embedding import features_of
 
@@ -39,29 +37,24 @@ def embed(
     `out` is an .npz file for `features` and `paths` and, if known, `labels` and `classes`.
     """
     check_loading(batch_size, workers)
-    if out is not None and (Path(out).suffix.lower() != ".npz" or Path(out).is_dir()):
-        raise SelfsupError(f"The features go into a file named like features.npz, not {out}.")
-    source: Any = os.fspath(images) if isinstance(images, os.PathLike) else images
+    if out is not None:
+        if Path(out).suffix.lower() != ".npz":
+            raise SelfsupError(f"The features go into a file named like features.npz, not {out}.")
+        check_writable(Path(out))
     # Each image is read once, so a cache would only cost time.
-    own = {
-        "source": source,
-        "cache_mb": 0,
-        **({"skip_unreadable_val": True} if skip_unreadable else {}),
-    }
-    settings = DataSettings.from_config({"image_size": image_size} | data_keys(cfg_options) | own)
-    settings = with_open_source(settings)
+    keys = {"image_size": image_size, **data_keys(cfg_options), "source": images, "cache_mb": 0}
+    if skip_unreadable:
+        keys["skip_unreadable_val"] = True
+    settings = with_open_source(DataSettings.from_config(keys))
     found = open_images(settings.source, settings)
     encoder = open_encoder(weights, settings, device)
     dataset = EvaluationSet(found, encoder.preprocessing, settings)
-    with contextlib.ExitStack() as stack:
-        file = None  # opened before the work, so that a bad path shows at once
-        if out is not None:
-            file = stack.enter_context(stack.enter_context(atomic_path(Path(out))).open("wb"))
-        features, kept = features_of(encoder, dataset, batch_size, workers)
-        paths = [found.path(index) for index in kept]
-        if file is not None:
-            arrays: dict[str, Any] = {"features": features, "paths": np.array(paths)}
-            if found.labels is not None:
-                arrays.update(labels=found.labels[kept], classes=np.array(found.classes))
+    features, kept = features_of(encoder, dataset, batch_size, workers)
+    paths = [found.path(index) for index in kept]
+    if out is not None:
+        arrays: dict[str, Any] = {"features": features, "paths": np.array(paths)}
+        if found.labels is not None:
+            arrays.update(labels=found.labels[kept], classes=np.array(found.classes))
+        with atomic_path(Path(out)) as scratch, scratch.open("wb") as file:
             np.savez(file, **arrays, format_version=FORMAT_VERSION)
     return features, paths

@@ -45,7 +45,7 @@ def open_encoder(weights: Weights, data: DataSettings, device: str | None = None
         data = replace(data, image_size=data.image_size or backbone.own_size)  # type: ignore[arg-type]
     if is_random or is_plain or data.image_size not in (None, known.image_size):
         data = resolve_settings(data)
-    elif data.crop_ratio is not None:  # to have it checked
+    elif data.crop_ratio is not None:  # only to validate crop_ratio
         data = resolve_settings(replace(data, image_size=known.image_size))
     if is_random or (is_plain and backbone.in_channels != 3):
         pixels = with_format(data, images).pixels or RGB

@@ -37,14 +37,11 @@ def pack(
         raise SelfsupError(f"--jpeg takes a quality from 1 to 100, not {jpeg}.")
     if not shard_mb > 0:
         raise SelfsupError(f"--shard-mb must be above 0, not {shard_mb}.")
-    limits, out = (
-        DataSettings.from_config(data_keys(cfg_options) | settings),
-        Path(out).expanduser(),
-    )
-    layout = open_dataset(absolute(path), limits)
-    for note in layout.notes:
+    limits = DataSettings.from_config(data_keys(cfg_options) | settings)
+    dataset, out = open_dataset(absolute(path), limits), Path(out).expanduser()
+    for note in dataset.notes:
         logger.info(note)
-    splits = write_pack(layout, out, size or None, jpeg, shard_mb, limits)["splits"]
+    splits = write_pack(dataset, out, size or None, jpeg, shard_mb, limits)["splits"]
     counts = ", ".join(f"{name} {entry['count']:,}" for name, entry in splits.items())
     megabytes = sum(file.stat().st_size for file in out.iterdir()) / 2**20
     logger.info(f"Packed the images ({counts}) into {out}: {megabytes:,.1f} MB.")

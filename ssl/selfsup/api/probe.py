@@ -78,9 +78,8 @@ def probe(
     splits = open_splits(settings)
     for note in splits.notes:
         logger.info(note)
-    chosen = build_evaluators(
-        evaluators or _defaults(settings, splits, given), splits.bank is not None
-    )
+    evaluators = evaluators or _defaults(settings, splits, given)
+    chosen = build_evaluators(evaluators, splits.bank is not None)
     passes = build_passes(task, chosen, settings, batch_size=batch_size, workers=workers)
     if several:
         return _ranked(given, partial(open_encoder, data=settings, device=device), passes, splits)

@@ -17,4 +17,5 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def wrapped(headings: Sequence[str]) -> list[Sequence[str]]:
     """A row of long headings as several rows, so that the columns stay narrow."""
-    return list(zip_longest(*(textwrap.wrap(each, 24) for each in headings), fillvalue=""))
+    columns = (textwrap.wrap(each, 24, break_on_hyphens=False) for each in headings)
+    return list(zip_longest(*columns, fillvalue=""))
