@@ -20,7 +20,7 @@ from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
 from selfsup.storage.checkpoint import load_checkpoint, save_checkpoint
 from selfsup.tasks.detection import box_ops
-from selfsup.tasks.detection.task import BoxPredictor
+from selfsup.tasks.detection.predictor import BoxPredictor
 from selfsup.tasks.graph import Graph
 from selfsup.weights.load import load_backbone
 from selfsup.weights.whole_model import load_model

@@ -10,7 +10,7 @@ from selfsup.data.images import ArraySet
 from selfsup.data.opening import open_images, open_splits, resolve_settings, with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
-from selfsup.tasks.base import announced
+from selfsup.tasks.definition import announced
 from tests.data.pictures import class_folders, class_names, paths, write_images
 
 
@@ -67,7 +67,7 @@ def test_which_split_validates(tmp_path, monkeypatch, present, chosen):
     assert paths(splits.queries, tmp_path)[0] == f"{present.split()[0]}/a/0.png"
     assert paths(splits.train, tmp_path) == ["train/a/0.png", "train/b/0.png"]
     said = []
-    monkeypatch.setattr("selfsup.tasks.base.logger.info", said.append)
+    monkeypatch.setattr("selfsup.tasks.definition.logger.info", said.append)
     announced(splits)
     assert any("picked on test data" in line for line in said) == (chosen == "test")
 

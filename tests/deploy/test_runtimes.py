@@ -14,7 +14,7 @@ from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.runtimes.onnxruntime import read_profile
 from selfsup.deploy.signature import read_signature
 from selfsup.errors import SelfsupError
-from selfsup.tasks.detection.task import BoxPredictor
+from selfsup.tasks.detection.predictor import BoxPredictor
 from tests.deploy import models
 
 RUNTIMES = ("onnxruntime", "openvino")

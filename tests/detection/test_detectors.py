@@ -10,7 +10,8 @@ from selfsup.api.config import check, load_config
 from selfsup.errors import SelfsupError
 from selfsup.registry import MODELS
 from selfsup.storage.recipes import recipes
-from selfsup.tasks.detection.task import BoxPredictor, DetectionTask
+from selfsup.tasks.detection.predictor import BoxPredictor
+from selfsup.tasks.detection.task import DetectionTask
 from tests.detection_sets import TINY_BACKBONE
 
 SMALL_RCNN = dict(hidden=16, proposals=(20, 10), sampled=8, score_threshold=0.0)

@@ -11,13 +11,14 @@ from torch.utils.data import Dataset
 
 from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
-from selfsup.data.batches.evaluation import EvaluationSet
+from selfsup.console import logger
 from selfsup.data.opening import open_images, with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
+from selfsup.evaluation.arrays import all_finite
 from selfsup.storage.atomic import atomic_path, check_writable
 from selfsup.storage.features import FORMAT_VERSION
-from selfsup.tasks.features.embedding import features_of
+from selfsup.tasks.features.embedding import NOT_FINITE, forward_all
 
 
 def embed(
@@ -41,15 +42,22 @@ def embed(
         if Path(out).suffix.lower() != ".npz":
             raise SelfsupError(f"The features go into a file named like features.npz, not {out}.")
         check_writable(Path(out))
-    # Each image is read once, so a cache would only cost time.
-    keys = {"image_size": image_size, **data_keys(cfg_options), "source": images, "cache_mb": 0}
-    if skip_unreadable:
-        keys["skip_unreadable_val"] = True
+    keys = {"image_size": image_size, **data_keys(cfg_options), "source": images}
     settings = with_open_source(DataSettings.from_config(keys))
     found = open_images(settings.source, settings)
     encoder = open_encoder(weights, settings, device)
-    dataset = EvaluationSet(found, encoder.preprocessing, settings)
-    features, kept = features_of(encoder, dataset, batch_size, workers)
+    rows, indices = forward_all(
+        encoder,
+        found,
+        settings,
+        batch_size=batch_size,
+        workers=workers,
+        skip_unreadable=skip_unreadable or settings.skip_unreadable_val,
+        together=False,
+    )
+    if not all_finite(rows):
+        logger.warning(NOT_FINITE)
+    features, kept = rows.numpy(), indices.tolist()
     paths = [found.path(index) for index in kept]
     if out is not None:
         arrays: dict[str, Any] = {"features": features, "paths": np.array(paths)}

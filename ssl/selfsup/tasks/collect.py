@@ -1,8 +1,7 @@
-"""Forward-collect: each sample exactly once and in order, on any number of processes.
+"""Runs a function on each sample exactly once and in order, on any number of processes.
 
-Processes take runs of whole batches. Nothing is padded, and a sample meets the same batch
-whatever the number of processes, so its result does not depend on that number. A batch that does
-not fit in memory is halved.
+Each process takes consecutive whole batches. A sample is therefore in the same batch whatever the
+number of processes, and gets the same result. A batch that does not fit in memory is halved.
 """
 
 from __future__ import annotations
@@ -26,6 +25,7 @@ from selfsup.ops.distributed import rank, world_size
 from selfsup.ops.precision import forward_precision
 
 T = TypeVar("T")
+NOTHING_READABLE = "None of the images can be read. `selfsup check` says why."
 
 
 def _halved(requests: list[loading.Request], device: torch.device) -> list[loading.Request]:
@@ -42,8 +42,12 @@ def _halved(requests: list[loading.Request], device: torch.device) -> list[loadi
     ]
 
 
-def _own_share(requests: list[loading.Request], shared: bool) -> list[loading.Request]:
-    """This process's batches. Without `shared`, the first process has them all."""
+def _own_batches(
+    count: int, batch_size: int, together: bool, shared: bool
+) -> list[loading.Request]:
+    requests = loading.in_order(count, batch_size)
+    if not together:
+        return requests
     parts = world_size() if shared else 1
     start, stop = (-(-len(requests) * part // parts) for part in (rank(), rank() + 1))
     return requests[start:stop]
@@ -59,14 +63,13 @@ def run_batches(
     together: bool = True,
     shared: bool = True,
 ) -> Iterator[T]:
-    """`function` of each of this process's batches.
+    """Yield `function(batch)` for each of this process's batches.
 
     Args:
         together: All processes call this. Otherwise this one does everything on its own.
         shared: They divide the batches. Otherwise they wait for the first.
     """
-    requests = loading.in_order(len(dataset), batch_size)
-    requests = _own_share(requests, shared) if together else requests
+    requests = _own_batches(len(dataset), batch_size, together, shared)
     workers = default_workers(device.type) if workers is None else workers
     options: dict[str, Any] = {"pin": device.type == "cuda", "timeout": ranks.stall_timeout()}
     watching = ranks.together(watch=True) if together else contextlib.nullcontext(lambda: None)
@@ -114,9 +117,8 @@ def own_rows(
     together: bool = True,
     workers: int | None = None,
 ) -> dict[str, Tensor]:
-    """`function`'s tensors for this process's batches, which it gets on `device`. On the CPU."""
-    requests = loading.in_order(len(dataset), batch_size)
-    capacity = sum(len(own) for own, _ in (_own_share(requests, shared) if together else requests))
+    """Run `function` on this process's batches on `device`, and join its tensors on the CPU."""
+    capacity = sum(len(own) for own, _ in _own_batches(len(dataset), batch_size, together, shared))
     rows: dict[str, Tensor] = {}
     filled: dict[str, int] = {}
 
@@ -136,7 +138,7 @@ def own_rows(
 
 
 def join(rows: Mapping[str, Tensor], *, everywhere: bool = False) -> dict[str, Tensor]:
-    """All processes' `own_rows` in order, on the first process or `everywhere`. Else empty."""
+    """All processes' `own_rows` in order. Unless `everywhere`, only the first process gets them."""
     keys = dict.fromkeys(key for part in ranks.from_all(list(rows)) for key in part)
     joined = {key: ranks.join_rows(rows.get(key), everywhere=everywhere) for key in keys}
     return {key: value for key, value in joined.items() if value is not None}

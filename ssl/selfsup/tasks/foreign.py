@@ -10,7 +10,7 @@ from selfsup.storage.preprocessing import Preprocessing
 from selfsup.tasks.description import Description
 from selfsup.tasks.ports import Port, Signature
 
-_DETR_BOXES = ("dets", "pred_boxes", "boxes")
+_DETR_BOXES = ("dets", "pred_boxes")
 _DETR_LOGITS = ("labels", "logits", "pred_logits")
 
 

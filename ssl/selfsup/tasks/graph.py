@@ -22,7 +22,7 @@ class Graph(nn.Module):
     In fp16 and int8, the last layer before each output other than `features` stays in fp32.
 
     Attributes:
-        postprocess: How far it goes. Only some graphs can stop short of `full`.
+        postprocess: As in `Description`. Only a detector's graph can be other than `full`.
     """
 
     postprocess = "full"
@@ -46,15 +46,15 @@ class Graph(nn.Module):
         return {}
 
     def eager_arguments(self, images: Tensor) -> dict[str, Any]:
-        """Keywords for `eager`, worked out on the CPU before the clock runs."""
+        """Keywords for `eager`, which are computed on the CPU and not timed by `bench`."""
         return {}
 
     def eager(self, images: Tensor, **arguments: Any) -> Mapping[str, Any]:
-        """The outputs as torch best computes them, untraced. Each has one tensor for each image."""
+        """The outputs without tracing, in torch's fastest way. Each has an item for each image."""
         return self.outputs(images)
 
     def is_comparable(self, name: str) -> bool:
-        """Whether the self-check holds this output against torch's, value by value."""
+        """Whether the self-check compares this output with torch's, value by value."""
         return True
 
     def agreement(

@@ -9,9 +9,10 @@ import numpy as np
 
 from selfsup.data.batches.base import BatchSet
 from selfsup.data.batches.pictures import Pictures
+from selfsup.data.batches.workers import default_workers
 from selfsup.data.images import ImageSet
 from selfsup.errors import SelfsupError
-from selfsup.tasks.collect import run_batches
+from selfsup.tasks.collect import NOTHING_READABLE, run_batches
 from selfsup.tasks.loaded import LoadedModel
 
 
@@ -20,8 +21,8 @@ class Prediction(NamedTuple):
 
     Attributes:
         number: The image's place in its set.
-        picture: (H, W, C), as it was loaded for the model.
-        result: A dict of the model's outputs, unless its task's `Predictor` makes more of them.
+        picture: The whole image (H, W, C), unless its task's `Predictor` loads it in another way.
+        result: What the `Predictor` gave: by default a dict of the model's outputs.
         mask: The true mask, in a set that has masks.
     """
 
@@ -32,12 +33,14 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """Turns pictures into results. A task's own may cut them up, or load them in another way."""
+    """Turns pictures into results. A subclass may slice them, or load them in another way."""
 
-    def __init__(self, model: LoadedModel, batch_size: int | None = None, usual: int = 32) -> None:
+    def __init__(
+        self, model: LoadedModel, batch_size: int | None = None, default_batch_size: int = 32
+    ) -> None:
         if batch_size is not None and batch_size < 1:
             raise SelfsupError(f"The batch size must be positive, not {batch_size}.")
-        self.model, self.batch_size = model, batch_size or usual
+        self.model, self.batch_size = model, batch_size or default_batch_size
 
     def batches(self, images: ImageSet, skip_unreadable: bool) -> tuple[BatchSet, int]:
         """What loads the pictures, and how many it should load at once."""
@@ -46,6 +49,10 @@ class Predictor:
 
     def __call__(self, pictures: Sequence[np.ndarray]) -> Sequence[Any]:
         return self.model.run(pictures)
+
+    def run(self, batch: dict[str, Any]) -> Sequence[Any]:
+        """The results for one batch of the set that `batches` gave."""
+        return self(batch["inputs"])
 
 
 def infer(
@@ -57,7 +64,7 @@ def infer(
     workers: int | None = None,
     together: bool = False,
 ) -> Iterator[Any]:
-    """What `keep` makes of the `Prediction` for each readable image, in order.
+    """Yield `keep(prediction)` for each readable image, in order.
 
     With `together`, all processes call this, and each gets a share of the images.
     """
@@ -65,13 +72,17 @@ def infer(
     def run(batch: dict[str, Any]) -> list[Any]:
         numbers, pictures = list(map(int, batch["index"])), batch["inputs"]
         masks = batch["labels"] if isinstance(dataset, Pictures) else [None] * len(numbers)
-        return list(map(keep, map(Prediction, numbers, pictures, predictor(pictures), masks)))
+        return list(map(keep, map(Prediction, numbers, pictures, predictor.run(batch), masks)))
 
+    if not len(images):
+        raise SelfsupError("There are no images to run the model on.")
     model, count = predictor.model, 0
     dataset, size = predictor.batches(images.in_format(model.preprocessing.pixels), skip_unreadable)
+    if workers is None and size < predictor.batch_size and not together:
+        workers = min(1, default_workers(model.device.type))  # more would hold many large pictures
     options: dict[str, Any] = {"device": model.device, "batch_size": size, "workers": workers}
     for items in run_batches(dataset, run, together=together, **options):
         count += len(items)
         yield from items
     if not count and not together:
-        raise SelfsupError("None of the images can be read. `selfsup check` says why.")
+        raise SelfsupError(NOTHING_READABLE)

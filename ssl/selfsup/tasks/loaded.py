@@ -24,7 +24,7 @@ from selfsup.tasks.ports import INPUT, Port, Signature
 
 
 class LoadedModel:
-    """Takes batches of any size, whatever batch size its graph is fixed to.
+    """A model with its pipeline. It takes any number of pictures, even if its graph does not.
 
     Attributes:
         name: What the user called it, for messages.
@@ -42,7 +42,7 @@ class LoadedModel:
         self.data = DataSettings(pixels=self.preprocessing.pixels)
 
     def use(self, preprocessing: Preprocessing) -> None:
-        """Prepare pictures in another way, for the same input."""
+        """Change how pictures are prepared. The input's size must stay the same."""
         self.description = dataclasses.replace(self.description, preprocessing=preprocessing)
         self.pipeline.description = self.description
         self.preprocessing = self.pipeline.preprocessing = preprocessing
@@ -88,18 +88,18 @@ class LoadedModel:
 
 
 class TorchModel(LoadedModel):
-    """A model in eval mode, on the device where it lies."""
+    """A torch model in eval mode, which runs on the device that it is on."""
 
     def __init__(self, name: str, pipeline: Pipeline, graph: Graph) -> None:
         super().__init__(name, pipeline)
-        self.module, self.device, self._graph = graph.model, device_of(graph.model), graph.eval()
+        self.module, self.device, self.graph = graph.model, device_of(graph.model), graph.eval()
 
     @torch.no_grad()
     def execute(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         images = torch.from_numpy(inputs[INPUT])
-        arguments = self._graph.eager_arguments(images)
+        arguments = self.graph.eager_arguments(images)
         images = images.to(self.device, memory_format=torch.channels_last)
-        return as_arrays(self._graph.eager(images, **arguments))
+        return as_arrays(self.graph.eager(images, **arguments))
 
 
 def free_signature(description: Description) -> Signature:

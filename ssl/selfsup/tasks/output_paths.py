@@ -6,21 +6,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from selfsup.data.images import ImageSet
 from selfsup.errors import SelfsupError
 
 
-def without_earlier_output(source: ImageSet, out: Path, marker: str) -> ImageSet:
-    """`source` less the pictures of an earlier run, which left `marker` in `out`."""
+def without_earlier_output(source: ImageSet, out: Path) -> ImageSet:
+    """`source` without the pictures that an earlier `predict` wrote into `out`."""
     inside = f"{out.resolve()}{os.sep}"
     fresh = [
         i for i in range(len(source)) if not os.path.realpath(source.path(i)).startswith(inside)
     ]
-    if fresh and len(fresh) < len(source) and (out / marker).exists():
-        return source.subset(np.array(fresh))
-    return source
+    return source.subset(fresh) if fresh else source
 
 
 def relative_names(paths: Sequence[str]) -> list[str]:
@@ -31,8 +27,8 @@ def relative_names(paths: Sequence[str]) -> list[str]:
 
 
 def picture_paths(out: Path, names: Sequence[str], source: ImageSet) -> list[Path]:
-    """Where the picture of each of `names` goes: never onto another, nor onto an original."""
-    originals = {os.path.realpath(source.path(index)) for index in range(len(source))}
+    """An output path for each of `names`. They all differ, and none is an input image."""
+    originals = set(map(os.path.realpath, source.paths()))
     taken: set[str] = set()
     targets = []
     for name in names:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from selfsup.data.images import ImageSet
 from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings
@@ -14,7 +16,7 @@ from selfsup.evaluation.base import Evaluator
 
 
 class Pass:
-    """Chooses its images once, and scores a model on them again and again.
+    """Chooses its images once, and scores a model on them at each validation.
 
     Attributes:
         evaluator: The usual evaluator that it feeds, for messages.
@@ -40,6 +42,11 @@ class Pass:
         if not splits.bank or not splits.queries:
             raise SelfsupError(f"{self.evaluator} needs two images with {targets} in {dataset}.")
         return splits.bank, splits.queries
+
+    def sample(self, images: ImageSet, count: int) -> ImageSet:
+        """Up to `count` of `images` in their order, the same ones in every run."""
+        order = np.random.default_rng(self.data.split_seed).permutation(len(images))
+        return images.subset(np.sort(order[:count]))
 
     def check(self, model: Any) -> None:
         """Refuse a model that cannot be scored, before it is trained."""

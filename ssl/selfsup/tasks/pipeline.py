@@ -69,7 +69,7 @@ class Pipeline:
         return self.usual_size
 
     def typical_part(self, image: np.ndarray) -> np.ndarray:
-        """What one pass sees of an image."""
+        """The part of an image that one forward pass sees, for calibrating int8."""
         return image
 
     def resize(self, image: np.ndarray) -> np.ndarray:
@@ -110,7 +110,7 @@ class Pipeline:
         return [{} for _ in frames]
 
     def groups(self, sizes: Sequence[Size], limit: int) -> Iterator[list[int]]:
-        """Batches within which no picture changes another's padding, and with it its result."""
+        """Batches of pictures with equal input sizes, since extra padding would change a result."""
         by_size = defaultdict(list)
         for index, size in enumerate(sizes):
             by_size[self.canvas or self.resized_size(size)].append(index)

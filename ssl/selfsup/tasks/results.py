@@ -98,7 +98,7 @@ class Showcase:
 
 @dataclass(frozen=True)
 class TransferData:
-    """The data of a comparison. The digests tell a resumed one that images or labels changed.
+    """The data of a comparison. On resuming, the digests show whether images or labels changed.
 
     Attributes:
         source, split: What each run is scored on, as `evaluate` takes them.

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from selfsup.data.batches.pictures import verify
+from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import HOLDOUT
+from selfsup.data.splits import held_out_split
 from selfsup.errors import SelfsupError, suggest
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.outcomes import Measured
-from selfsup.models.fuse import for_inference
 from selfsup.ops import ranks
-from selfsup.registry import TASKS
-from selfsup.tasks.base import Task, task_of
+from selfsup.tasks.base import Task, all_tasks, task_of
 from selfsup.tasks.inference import infer
 from selfsup.tasks.passes import Pass
 
@@ -28,16 +27,26 @@ class TaskPass(Pass):
         super().__init__(evaluators, data, **options)
         self.task, self._metrics = task, {"metrics": self.evaluators} if evaluators else {}
         with ranks.together():
-            splits = task.splits(data)
-            self.images = splits.queries
-            if splits.bank is None or (splits.query_split == HOLDOUT and not len(self.images)):
-                raise SelfsupError(
-                    f"{data.source} leaves no image to validate on. Add images or a val split, "
-                    "raise data.holdout, or set custom_hooks=[] to train without validation."
-                )
+            self.images = self._held_out(task.opened(data))
             verify(self.images, data.skip_unreadable_val)
 
+    def _held_out(self, data: DataSettings) -> ImageSet:
+        dataset = data.val_source or data.source
+        # A set that only a ValidateHook names needs no training split.
+        if dataset.training_split is None and (name := held_out_split(dataset)):
+            return dataset.splits[name].annotated()
+        splits = self.task.splits(data)
+        if splits.bank is None or not splits.queries:
+            raise SelfsupError(
+                f"{data.source} leaves no image to validate on. Add images or a val split, "
+                "raise data.holdout, or set custom_hooks=[] to train without validation."
+            )
+        return splits.queries
+
     def check(self, model: Any) -> None:
+        self._prepared_for(model)
+
+    def _prepared_for(self, model: Any) -> ImageSet:
         if task_of(model).kind != self.task.kind:
             name = getattr(self.evaluators[0], "name", type(self.evaluators[0]).__name__)
             others = " or ".join(kind.evaluator for kind in self.task.passes.values())
@@ -45,14 +54,13 @@ class TaskPass(Pass):
                 f"{name} needs a {self.task.kind}, in training or in `selfsup evaluate`. To score "
                 f"a backbone on {self.task.targets}, use the {others} evaluator."
             )
-        self.task.prepare(self.task.describe(model), self.images, **self._metrics)
+        return self.task.prepare(self.task.describe(model), self.images, **self._metrics)
 
     def run(self, model: Any) -> dict[str, float]:
-        self.check(model)
-        task, loaded = self.task, self.task.load(for_inference(model))
-        images = task.prepare(loaded.description, self.images, **self._metrics)
+        task, images = self.task, self._prepared_for(model)
+        predictor = task.validation_predictor(model, self.batch_size)
         own = infer(
-            task.predictor(loaded, batch_size=self.batch_size),
+            predictor,
             images,
             skip_unreadable=self.data.skip_unreadable_val,
             keep=lambda prediction: (prediction.number, task.keep(images, prediction)),
@@ -63,7 +71,8 @@ class TaskPass(Pass):
         with ranks.together():
             if parts is not None:
                 kept = dict(item for part in parts for item in part)
-                scores |= task.score_kept(loaded.description, images, kept, **self._metrics)
+                description = predictor.model.description
+                scores |= task.score_kept(description, images, kept, **self._metrics)
         return scores
 
 
@@ -85,7 +94,7 @@ def build_passes(
 
 
 def _task_that_feeds(name: str) -> Task:
-    tasks = [TASKS.build(each) for each in TASKS.names()]
+    tasks = all_tasks()
     owners = {key: task for task in tasks for key in (*task.passes, task.evaluator_task) if key}
     if name not in owners:
         raise SelfsupError(f"Unknown evaluator task '{name}'. {suggest(name, owners)}")

@@ -17,7 +17,7 @@ from selfsup.models.classifier import Classifier
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
 from selfsup.tasks.base import task_of
-from selfsup.tasks.classification.features import forward_all
+from selfsup.tasks.features.embedding import forward_all
 
 _IMAGES = 1000  # enough to fit one temperature
 _BINS = 10

@@ -17,7 +17,7 @@ from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.storage.features import is_features_file, read_features
-from selfsup.tasks.classification.features import finite, forward_all
+from selfsup.tasks.features.embedding import finite, forward_all
 
 
 class PoolFeatures:

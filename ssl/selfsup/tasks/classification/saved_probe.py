@@ -21,9 +21,9 @@ from selfsup.storage.atomic import check_writable
 from selfsup.storage.checkpoint import is_checkpoint, load_tensors, save_checkpoint
 from selfsup.storage.file_kinds import is_onnx
 from selfsup.tasks.classification.calibration import fit_temperature, some_of
-from selfsup.tasks.classification.features import finite, forward_all
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.scores import Accuracy
+from selfsup.tasks.features.embedding import finite, forward_all
 from selfsup.version import __version__
 from selfsup.weights.load import load_backbone
 

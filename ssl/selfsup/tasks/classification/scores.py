@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from selfsup.data.dataset import class_counts
 from selfsup.data.images import ImageSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import average_precision, class_outcomes
-from selfsup.evaluation.outcomes import Outcomes, balanced_accuracy, with_intervals
+from selfsup.evaluation.outcomes import balanced_accuracy, with_intervals
 from selfsup.tasks.classification.calibration import calibration_error
 from selfsup.tasks.classification.predictions import probabilities
 from selfsup.tasks.classification.sheets import plot_confusion, write_sheet
@@ -28,7 +28,7 @@ _PRINTED_CLASSES, _PRINTED_CONFUSION = 40, 12
 
 
 class Mistake(NamedTuple):
-    """With several labels an image, a missed or a false one: the other side is then empty."""
+    """With several labels an image, `predicted` is empty for a miss and `label` for a false hit."""
 
     path: str
     label: str
@@ -43,7 +43,7 @@ class ClassifierScores(Scores):
         per_class: `images`, `precision`, `recall`, `f1` and, with several labels, `AP` by class.
         confusion: Counts by (true, predicted) class, in the order of `classes`. With several
             labels an image it is None.
-        mistakes: The surest wrong answers, worst first.
+        mistakes: The most confident wrong answers, worst first.
     """
 
     images = 0
@@ -51,12 +51,7 @@ class ClassifierScores(Scores):
     per_class: dict[str, dict[str, float]] = {}
     confusion: np.ndarray | None = None
     mistakes: Sequence[Mistake] = ()
-    outcomes: dict[str, Outcomes] = {}
     _wrong: ImageSet
-
-    def add(self, outcomes: Mapping[str, Outcomes]) -> None:
-        self.update(with_intervals(outcomes))
-        self.outcomes = {**self.outcomes, **outcomes}
 
     def tables(self) -> list[Table]:
         columns = ["precision", "recall", "f1", *(["AP"] if self.confusion is None else [])]
@@ -98,7 +93,7 @@ class ClassifierScores(Scores):
 
 
 class Accuracy:
-    """Made before the long pass, so that classes that do not fit are found first."""
+    """Matches the classes of `images` to a model's by name, and scores its logits."""
 
     def __init__(self, images: ImageSet, classes: Sequence[str]) -> None:
         assert images.labels is not None
@@ -143,8 +138,8 @@ class Accuracy:
         truth, names = self._table[labels], self._classes
         said, sure = logits.argmax(1).numpy(), probabilities(logits, False).max(1)
         right = (said == truth) & ~np.isnan(sure)
-        scores.add(class_outcomes(logits, torch.from_numpy(truth), groups))
-        scores.add({"balanced_accuracy": balanced_accuracy(right, truth, groups)})
+        scores |= with_intervals(class_outcomes(logits, torch.from_numpy(truth), groups))
+        scores |= with_intervals({"balanced_accuracy": balanced_accuracy(right, truth, groups)})
         matrix = scores.confusion = np.zeros((len(names), len(names)), np.int64)
         np.add.at(matrix, (truth, said), 1)
         hits = np.bincount(truth[right], minlength=len(names)).tolist()
@@ -174,7 +169,8 @@ class Accuracy:
                 own, wanted = logits[:, columns[place]], torch.from_numpy(truth[:, place])
                 area = average_precision(own, wanted, False) if own.isfinite().all() else math.nan
                 scores.per_class[name]["AP"] = 100 * area
-        scores.add(class_outcomes(logits[:, columns], torch.from_numpy(truth), groups))
+        outcomes = class_outcomes(logits[:, columns], torch.from_numpy(truth), groups)
+        scores |= with_intervals(outcomes)
         scores["macro_f1"] = _mean_f1(scores)
         scores["calibration_error"] = calibration_error(chances[counted], present[counted])
         errors = np.abs(chances - present) * counted

@@ -21,10 +21,10 @@ from selfsup.models.training_data import TrainingData
 from selfsup.ops import ranks
 from selfsup.ops.distributed import gather
 from selfsup.registry import HOOKS, MODELS
-from selfsup.tasks.classification.features import finite, forward_all
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.pool import PoolDataset
 from selfsup.tasks.classification.spreading import neighbours, probe_probabilities, spread, surest
+from selfsup.tasks.features.embedding import finite, forward_all
 
 
 @MODELS.register_module()

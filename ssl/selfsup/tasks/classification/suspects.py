@@ -13,9 +13,9 @@ from selfsup.data.images import Chain, ImageSet
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.tasks.classification.calibration import fit_temperature
-from selfsup.tasks.classification.features import finite, forward_all
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.spreading import neighbours
+from selfsup.tasks.features.embedding import finite, forward_all
 
 _FOLDS = 5
 _UNLIKELY = 0.1  # a label is suspect below this share of the likeliest one's probability

@@ -71,7 +71,7 @@ class ClassificationTask(Task):
         return ClassifierGraph(model)
 
     def predictor(self, model: LoadedModel, *, batch_size: int | None = None) -> Predictor:
-        return predictions.CropPredictor(model, batch_size, usual=64)
+        return predictions.CropPredictor(model, batch_size, default_batch_size=64)
 
     def prepare(self, model: Description, images: ImageSet) -> ImageSet:
         Accuracy(images, model.classes)  # refuses classes that do not fit

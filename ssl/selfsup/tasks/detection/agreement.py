@@ -11,8 +11,11 @@ _TIE = 1e-6
 
 
 def compare(ours: Found, theirs: Found, exact: bool) -> tuple[int, int]:
-    """Matches and comparisons. Among equal scores, as a barely trained model gives, any choice
-    is right, so those are left out."""
+    """How many detections match, and how many were compared.
+
+    Detections with equal scores are left out, since NMS may keep any of them. A barely trained
+    model gives many.
+    """
     scores = theirs["scores"]
     untied = (np.abs(scores[:, None] - scores) < _TIE).sum(1) == 1
     if 2 * untied.sum() < len(scores):

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from selfsup.data import geometry
-from selfsup.data.batches.pictures import Pictures, verify
+from selfsup.data.batches.pictures import verify
 from selfsup.data.dataset import BOXES
 from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
@@ -22,6 +21,7 @@ from selfsup.evaluation.outcomes import Measured
 from selfsup.ops import ranks
 from selfsup.ops.device import device_of
 from selfsup.tasks.collect import collect
+from selfsup.tasks.detection.predictor import ResizedPictures
 from selfsup.tasks.passes import Pass
 
 
@@ -62,7 +62,7 @@ class BoxPass(Pass):
         if not -count <= level < count:
             raise SelfsupError(f"level is {level}, but the backbone has {count} feature maps.")
         bank, queries = (
-            self._pool(model, self._sample(images, max_images), image_size, level)
+            self._pool(model, self.sample(_with_boxes(images), max_images), image_size, level)
             for images in (self.bank, self.queries)
         )
         if bank is None or queries is None:
@@ -73,11 +73,6 @@ class BoxPass(Pass):
             asked, truth, known, labels, self.classes, device=device, query_groups=groups
         )
 
-    def _sample(self, images: ImageSet, count: int) -> ImageSet:
-        boxed = np.flatnonzero(images.boxes.has_objects())
-        chosen = np.random.default_rng(self.data.split_seed).permutation(boxed)[:count]
-        return images.subset(sorted(chosen))
-
     def _pool(
         self, model: Any, images: ImageSet, image_size: int, level: int
     ) -> tuple[Tensor, ...] | None:
@@ -85,11 +80,9 @@ class BoxPass(Pass):
         shared = np.array([self.classes.index(name) for name in images.classes])
         strides = model.backbone.strides
 
-        def pool(whole: np.ndarray, index: int) -> tuple[np.ndarray, ...]:
-            image = images.boxes.images[index]
-            width, height = geometry.fitted_size(image.size, image_size)
-            resized = np.array(geometry.resize(whole, (height, width)))
-            picture = torch.from_numpy(resized).permute(2, 0, 1).to(device_of(model))
+        def pool(resized: Tensor, index: int) -> tuple[np.ndarray, ...]:
+            image, (height, width) = images.boxes.images[index], resized.shape[:2]
+            picture = resized.permute(2, 0, 1).to(device_of(model))
             padding = (0, -width % max(strides), 0, -height % max(strides))
             maps = model.backbone.feature_maps(F.pad(model.normalize(picture[None]), padding))
             scale = np.tile(np.divide((width, height), image.size), 2)
@@ -98,8 +91,9 @@ class BoxPass(Pass):
             labels = shared[image.labels[image.counted]]
             return rows.flatten(1).cpu().numpy(), labels, np.full(len(labels), index)
 
+        pictures = images.in_format(model.preprocessing.pixels)
         pooled = collect(
-            Pictures(images.in_format(model.preprocessing.pixels), self.data.skip_unreadable_val),
+            ResizedPictures(pictures, self.data.skip_unreadable_val, image_size),
             lambda batch: list(map(pool, batch["inputs"], batch["index"])),
             device=device_of(model),
             batch_size=self.batch_size or 8,
@@ -108,3 +102,7 @@ class BoxPass(Pass):
         if pooled is None:
             return None
         return tuple(torch.from_numpy(np.concatenate(column)) for column in zip(*pooled))
+
+
+def _with_boxes(images: ImageSet) -> ImageSet:
+    return images.subset(np.flatnonzero(images.boxes.has_objects()))

@@ -19,7 +19,7 @@ from selfsup.tasks.detection.decoding import MAX_LOG_SCALE
 def content_limits(images: Tensor) -> Tensor:
     """(N, 1, 4): the width, height, width and height of each picture without its zero padding.
 
-    Training clips boxes to the picture, and this is how one input can tell where it ends.
+    Boxes are clipped to the picture, and an export has no other input that says where it ends.
     """
     used = images.abs().amax(1)
     sides = []

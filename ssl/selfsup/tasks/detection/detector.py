@@ -40,7 +40,7 @@ class Anchors(AnchorGenerator):
 
 
 class NoBackbone(nn.Identity):
-    """Stands in a torchvision detector's `backbone`: ours lives outside, under the usual key."""
+    """A placeholder for a torchvision detector's backbone. The real one is `Detector.backbone`."""
 
     def __init__(self, out_channels: int) -> None:
         super().__init__()

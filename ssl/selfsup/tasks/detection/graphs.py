@@ -19,12 +19,12 @@ from selfsup.tasks.loaded import as_arrays
 
 _FOUND = ("boxes", "scores", "labels")
 _MIN_BOX_SIZE = 0.01  # as in torchvision's RoIHeads
-# Not all: rounding reorders near ties, and NMS then keeps other boxes.
+# Some detections may differ: rounding reorders close scores, and NMS then keeps other boxes.
 _LEAST_AGREEMENT = 0.8
 
 
 class DetectorGraph(Graph):
-    """Untraced, it runs torchvision's own steps, which the traced ones are held against."""
+    """`eager` runs torchvision's own post-processing, to which the export is compared."""
 
     def __init__(self, model: Any, postprocess: str = "full") -> None:
         super().__init__(model)
@@ -116,7 +116,7 @@ class DenseGraph(DetectorGraph):
         scores = heads["cls_logits"].sigmoid()
         if is_fcos:
             scores = (scores * heads["bbox_ctrness"].sigmoid()).relu().sqrt()
-        # The best pairs of anchor and class lie among as many best anchors. Picking those first
+        # The best K pairs of anchor and class are among the best K anchors. Picking those first
         # is quicker, and keeps indices within what `divide` can take.
         classes = len(self.model.classes)
         _, rows = box_ops.best(scores.amax(2), network.topk_candidates)

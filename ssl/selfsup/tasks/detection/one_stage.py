@@ -17,7 +17,7 @@ from selfsup.tasks.detection.detector import Anchors, Detector, NoBackbone, Targ
 
 class _OneStage(Detector):
     def _widen_groups(self) -> None:
-        """Two channels or more to a group: one channel of a 1x1 map cannot be normalised."""
+        """Give each GroupNorm group two channels or more: a single value cannot be normalised."""
         for module in self.network.modules():
             if isinstance(module, nn.GroupNorm):
                 module.num_groups = min(module.num_groups, self.channels // 2)

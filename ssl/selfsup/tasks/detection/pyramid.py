@@ -51,7 +51,7 @@ class Pyramid(nn.Module):
         self.adapters = nn.ModuleList()
         widths = []
         for stride in (s for s in self.strides if s <= _COARSEST_FROM_BACKBONE):
-            # Of equally near maps the deepest, so that all of a ViT's blocks take part.
+            # Take the deepest of equally near maps, so that all of a ViT's blocks are used.
             _, depth = min((abs(math.log2(s / stride)), -i) for i, s in enumerate(have))
             adapter, width = _adapter(in_channels[-depth], have[-depth], stride, channels)
             self.sources.append(-depth)

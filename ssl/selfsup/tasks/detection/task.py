@@ -20,24 +20,27 @@ from selfsup.data.names import IMAGE_SUFFIXES
 from selfsup.data.opening import all_files
 from selfsup.data.readers.files import files_in
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.boxes import Boxes
 from selfsup.data.targets.detections import Detections, category_ids_in, match_classes
 from selfsup.errors import NoTargets, SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.detections import DetectionResults
 from selfsup.registry import MODELS, TASKS
-from selfsup.tasks.base import Task, announced
+from selfsup.tasks.base import Task
+from selfsup.tasks.definition import announced
 from selfsup.tasks.description import Description
 from selfsup.tasks.detection import writing
 from selfsup.tasks.detection.box_features import BoxPass
 from selfsup.tasks.detection.drawing import draw
 from selfsup.tasks.detection.graphs import DenseGraph, RegionGraph
 from selfsup.tasks.detection.pipelines import DetectorPipeline, DetrPipeline
+from selfsup.tasks.detection.predictor import BoxPredictor, ValidationPredictor
 from selfsup.tasks.detection.scores import DetectionScores, metrics_for, score_detections
-from selfsup.tasks.detection.slicing import Detect, SlicedPredictor, Slicing
+from selfsup.tasks.detection.slicing import Slicing
 from selfsup.tasks.detection.two_stage import FasterRCNN
 from selfsup.tasks.graph import Graph
-from selfsup.tasks.inference import Prediction, Predictor, infer
+from selfsup.tasks.inference import Prediction, infer
 from selfsup.tasks.loaded import LoadedModel
 from selfsup.tasks.pipeline import Pipeline, Result
 from selfsup.tasks.results import Example, Workload
@@ -45,25 +48,7 @@ from selfsup.tasks.scored_split import ScoredSplit
 from selfsup.tasks.sheets import contact_sheet, thumbnail
 
 _SURE = 0.5
-_FEWEST_SHOWN, _MOST_SHOWN = 8, 50  # a young detector is sure of nothing, so show its best few
-
-
-class BoxPredictor(Predictor):
-    """Pictures in, `Detections` in their own pixels out."""
-
-    def __init__(
-        self, model: LoadedModel, slicing: Slicing | None = None, batch_size: int | None = None
-    ) -> None:
-        super().__init__(model, batch_size, usual=4)
-        if not model.classes:
-            raise SelfsupError(f'List the "classes" of {model.name} in {model.name}.json.')
-        self._detect: Detect = SlicedPredictor(self._whole, slicing) if slicing else self._whole
-
-    def _whole(self, pictures: Sequence[np.ndarray]) -> list[Detections]:
-        return [Detections(**found) for found in self.model.run(pictures)]
-
-    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Detections]:
-        return self._detect(pictures)
+_FEWEST_SHOWN, _MOST_SHOWN = 8, 50  # early in training no box is sure, so show the best few
 
 
 @TASKS.register_module("detection")
@@ -84,7 +69,7 @@ class DetectionTask(Task):
 
     def open_data(self, data: DataSettings, dataset: Mapping[str, Any]) -> DataSettings:
         data = dataclasses.replace(data, image_size=data.image_size or 640, crop_ratio=1.0)
-        with contextlib.suppress(NoTargets):  # the data set reads it, or says what is wrong
+        with contextlib.suppress(NoTargets):  # a user's own data set may still read this source
             data = self.opened(data)
             return with_format(data, announced(self.splits(data)).train)
         return data
@@ -122,6 +107,9 @@ class DetectionTask(Task):
                 model.module.limit_detections(max_detections)
         return BoxPredictor(model, slicing, batch_size)
 
+    def validation_predictor(self, model: Any, batch_size: int | None) -> BoxPredictor:
+        return ValidationPredictor(self.load(model), batch_size=batch_size)
+
     def prepare(self, model: Description, images: ImageSet, *, metrics: Any = None) -> ImageSet:
         if metrics_for(metrics, images.boxes):
             match_classes([], model.classes, images.boxes)
@@ -146,10 +134,9 @@ class DetectionTask(Task):
             ids = category_ids_in(truth, model.classes, model.category_ids)
             named = dataclasses.replace(truth, classes=model.classes, category_ids=ids)
             DetectionResults(named, results).save(save_predictions)
-        # COCO's limit must exceed 10, and its default counts all that such a detector keeps.
-        metrics = metrics_for(
-            metrics, truth, max_detections if (max_detections or 0) > 10 else None
-        )
+        # COCO's limit must exceed 10. Its default of 100 already counts all of fewer detections.
+        limit = max_detections if (max_detections or 0) > 10 else None
+        metrics = metrics_for(metrics, truth, limit)
         return score_detections(truth, results, metrics, model.classes if metrics else None)
 
     def draw(self, model: Description, picture: np.ndarray, result: Detections) -> np.ndarray:
@@ -161,28 +148,31 @@ class DetectionTask(Task):
         small, found = thumbnail(images.pixels.picture(prediction.picture), 480), prediction.result
         count = np.clip((found.scores >= _SURE).sum(), _FEWEST_SHOWN, _MOST_SHOWN)
         found = found.select(np.argsort(-found.scores, kind="stable")[:count])
-        boxes = found.boxes * len(small) / len(prediction.picture)
+        boxes = found.boxes * np.tile(np.divide(small.shape, prediction.picture.shape)[1::-1], 2)
         names = [model.classes[label] for label in found.labels]
         return Example(Path(images.path(prediction.number)).name, small, boxes, found.scores, names)
 
     def log_pictures(self, model: Any, data: DataSettings, images: int) -> dict[str, np.ndarray]:
         loaded, held_out = self.load(model), self.splits(data).queries
         first = held_out.subset(range(min(images, 4, len(held_out))))
+        predictions = infer(self.predictor(loaded), first, skip_unreadable=True, workers=0)
         drawn = [
             self.draw(loaded.description, loaded.preprocessing.pixels.picture(picture), found)
-            for _, picture, found, _ in infer(self.predictor(loaded), first, skip_unreadable=True)
+            for _, picture, found, _ in predictions
         ]
         return {"predictions": contact_sheet([drawn], 400)}
 
     def images_to_predict(self, model: LoadedModel, source: Any, split: str | None) -> ImageSet:
-        """Of a detection set, also the images that lie beside its own and are not annotated yet."""
+        """For a detection set, also the unannotated images in the folders of its own."""
         dataset = model.data.source
         if split is not None or not (isinstance(dataset, Dataset) and dataset.targets == BOXES):
             return super().images_to_predict(model, source, split)
         paths = all_files(dataset)
         folders = sorted({Path(path).parent for path in paths}) if os.path.isdir(source) else []
-        paths += [str(path) for folder in folders for path in files_in(folder, *IMAGE_SUFFIXES)]
-        return FileSet(dict.fromkeys(paths), max_pixels=model.data.max_pixels)
+        listed = set(map(Path, paths))
+        beside = (path for folder in folders for path in files_in(folder, *IMAGE_SUFFIXES))
+        paths += [str(path) for path in beside if path not in listed]
+        return FileSet(paths, max_pixels=model.data.max_pixels)
 
     def workload(
         self,
@@ -195,20 +185,10 @@ class DetectionTask(Task):
         if not (scored and isinstance(dataset, Dataset) and dataset.targets == BOXES):
             return super().workload(description, data, scored)
         images, split = data.scored(dataset)
-        facts, truth = {"split": split}, images.boxes
-        classes = description.classes
-        if description.detr and classes == tuple(map(str, range(len(classes)))):
-            # A DETR from elsewhere has no class names. Those trained on COCO use its ids.
-            if class_ids is None:
-                fits = not classes or max(truth.category_ids) < len(classes)
-                class_ids = "category" if fits else "index"
-                meaning = "category id N" if fits else "the Nth class"
-                logger.info(f"Taking logit N for {meaning}. --class-ids changes that.")
-            ids = truth.category_ids if class_ids == "category" else range(len(truth.classes))
-            names, facts["class_ids"] = dict(zip(ids, truth.classes)), class_ids
-            description = dataclasses.replace(
-                description, classes=tuple(names.get(n, "") for n in range(max(ids) + 1))
-            )
+        facts, truth, count = {"split": split}, images.boxes, len(description.classes)
+        if description.detr and description.classes == tuple(map(str, range(count))):
+            facts["class_ids"], classes = _name_logits(count, truth, class_ids)
+            description = dataclasses.replace(description, classes=classes)
         verify(self.prepare(description, images))
 
         def score(results: list[Result], *_: Any) -> dict[str, Any]:
@@ -222,3 +202,17 @@ class DetectionTask(Task):
         kinds = ("bbox", "segm") if MODELS.lookup(model_type).has_masks else ("bbox",)  # type: ignore[attr-defined]
         coco = (f"{kind}_mAP{iou}" for kind in kinds for iou in ("", "_50", "_75"))
         return (*coco, "voc_mAP", "voc_mAP_11point")
+
+
+def _name_logits(count: int, truth: Boxes, rule: str | None) -> tuple[str, tuple[str, ...]]:
+    """Name the `count` logits of a DETR from elsewhere, by the `--class-ids` rule that it returns.
+
+    By default a logit's number is a category id if all ids fit, as in models trained on COCO.
+    """
+    if rule is None:
+        rule = "category" if not count or max(truth.category_ids) < count else "index"
+        meaning = "category id N" if rule == "category" else "the Nth class"
+        logger.info(f"Taking logit N for {meaning}. --class-ids changes that.")
+    ids = truth.category_ids if rule == "category" else range(len(truth.classes))
+    names = dict(zip(ids, truth.classes))
+    return rule, tuple(names.get(number, "") for number in range(max(ids) + 1))

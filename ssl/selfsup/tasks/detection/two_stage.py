@@ -97,9 +97,8 @@ class FasterRCNN(Detector):
     def loss_terms(
         self, images: ImageList, features: list[Tensor], targets: list[Target]
     ) -> dict[str, Tensor]:
-        targets = [
-            {**target, "labels": target["labels"] + 1} for target in targets
-        ]  # 0: background
+        # In torchvision's R-CNN heads, class 0 is the background.
+        targets = [{**target, "labels": target["labels"] + 1} for target in targets]
         return {_TERMS[k]: v for k, v in self._run(images, features, targets)[1].items()}
 
     def detect(self, images: ImageList, features: list[Tensor]) -> list[Target]:

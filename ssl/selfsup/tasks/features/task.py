@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from selfsup.data.dataset import LABELS, Dataset
-from selfsup.data.opening import has_masks, open_images, open_splits
+from selfsup.data.opening import has_masks, open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
@@ -64,7 +64,12 @@ class FeatureTask(Task):
     def workload(self, description: Description, data: ScoredSplit, scored: bool) -> Workload:
         source = data.settings.source
         labelled = isinstance(source, Dataset) and source.targets == LABELS and source.classes
-        if scored and labelled and data.split is None and len(open_images(source)) > 1:
+        if scored and labelled and data.split is not None:
+            raise SelfsupError(
+                "A backbone is scored on the held-out images, so --split does not apply. Leave "
+                "it out, or add --no-eval to only time that split."
+            )
+        if scored and labelled and sum(map(len, source.splits.values())) > 1:
             splits = open_splits(data.settings)
             if splits.bank is not None:
                 bank = splits.bank.in_format(description.preprocessing.pixels)
@@ -80,14 +85,14 @@ def backbone_evaluators(
     labelled = splits.bank is not None
     if not chosen and not labelled and has_masks(data):
         chosen = ["PatchKNN", "RankMe", "Spread"]
-    few = has_few(splits) and not learned_the_bank
+    few = has_few(splits) and not learned_the_bank  # leave-one-out would flatter a trained head
     return build_evaluators(chosen or default_evaluators(labelled, few), labelled)
 
 
 def has_few(splits: Splits) -> bool:
-    """Whether so few labelled images are held out that the bank's should be judged too.
+    """Whether so few labelled images are held out that leave-one-out scores should be added.
 
-    A split of the user's own may differ from the bank on purpose, so it stands alone sooner.
+    A user's own val split may differ from the bank on purpose, so its limit is lower.
     """
     enough = 1000 if splits.query_split == "holdout" else 200
     return splits.bank is not None and len(splits.queries) < enough and len(splits.bank) <= 10_000

@@ -67,7 +67,7 @@ def _groups(images: ImageSet | None, rows: dict[str, Tensor]) -> np.ndarray | No
 
 
 class FeaturePass(Pass):
-    """`speed` is the fastest batch's images a second, so without loading and warming up."""
+    """`speed` is the images a second of the fastest batch, which excludes loading and warm-up."""
 
     speed = 0.0
 
@@ -157,7 +157,7 @@ class FeaturePass(Pass):
                 # An image's views depend on its place in the set, so each repeat gets others.
                 chosen = sample_rows(len(held), _VIEWED_IMAGES).numpy().repeat(_VIEW_PAIRS)
                 many = in_pairs(held.subset(chosen))
-            self._ask_teachers(device)
+            self._embed_with_teachers(device)
         if many is not None:
             many = many.view(-1, 2 * _VIEW_PAIRS, many.shape[2]).transpose(0, 1).contiguous()
         whole = join({key: rows for key, rows in bank.items() if join_bank or key != "features"})
@@ -178,7 +178,7 @@ class FeaturePass(Pass):
         )
         return data, bank.get("features")
 
-    def _ask_teachers(self, device: torch.device) -> None:
+    def _embed_with_teachers(self, device: torch.device) -> None:
         for evaluator in self.evaluators:
             teacher = getattr(evaluator, "teacher", None)
             if isinstance(teacher, Teacher) and teacher not in self._teachers:
@@ -200,7 +200,7 @@ class FeaturePass(Pass):
 
     def _images(self, name: str, preprocessing: Preprocessing) -> EvaluationSet:
         if (name, preprocessing) not in self._sets:
-            # Training images may be unreadable here as they may in training. Held-out ones not.
+            # Unreadable training images are skipped, as in training. Held-out ones are an error.
             trained_on = name == "bank" or self.splits.query_split == "train"
             lenient = self.data.skip_unreadable_val or (trained_on and not self.data.val_source)
             settings = dataclasses.replace(self.data, skip_unreadable_val=lenient)

@@ -43,15 +43,15 @@ class Patches(NamedTuple):
     stride: int
     seen: geometry.Size
 
-    def spread(self, values: Tensor) -> np.ndarray:
-        """A row of `values` for each patch as smooth planes (C, *seen)."""
+    def upsample(self, values: Tensor) -> np.ndarray:
+        """Upsample `values` (patches, C) to planes (C, *seen)."""
         planes = values.T.reshape(1, -1, *self.grid)
         planes = F.interpolate(planes, scale_factor=self.stride, mode="bilinear")
         return planes[0, :, : self.seen[0], : self.seen[1]].numpy()
 
 
 class PatchEncoder:
-    """Pictures to patches. Each level is normalised, so all count alike in a cosine."""
+    """Pictures to patches. Each level is normalised, so that all weigh the same in a cosine."""
 
     def __init__(self, model: Model, image_size: int, levels: Sequence[int] | None = None) -> None:
         self._model, self._backbone = model, for_inference(model.result)
@@ -87,13 +87,11 @@ class PatchPass(Pass):
         with ranks.together():
             bank, queries = self.bank_and_queries(MASKS)
             classes = tuple(dict.fromkeys(bank.classes + queries.classes))
-            self.bank = self._sample(bank, min(self.knn.max_images, self.knn.bank_size), classes)
-            self.queries = self._sample(queries, self.knn.max_images, classes)
-
-    def _sample(self, images: ImageSet, count: int, classes: Sequence[str]) -> ImageSet:
-        order = np.random.default_rng(self.data.split_seed).permutation(len(images))
-        images = images.subset(np.sort(order[:count]))
-        return images.with_targets(images.masks.in_classes(classes))
+            bank = self.sample(bank, min(self.knn.max_images, self.knn.bank_size))
+            self.bank, self.queries = (
+                images.with_targets(images.masks.in_classes(classes))
+                for images in (bank, self.sample(queries, self.knn.max_images))
+            )
 
     def check(self, model: Any) -> None:
         if not isinstance(model, Model):
@@ -106,7 +104,7 @@ class PatchPass(Pass):
     def run(self, model: Any) -> dict[str, float]:
         self.check(model)
         device = str(device_of(model))
-        drawn = self._visit(model, self.bank, self._draw, lenient=True)
+        drawn = self._visit(model, self.bank, self._bank_part, lenient=True)
         bank, shares = ranks.from_first(lambda: self._joined(drawn))
 
         def count(found: list[Patches], masks: list[np.ndarray], _: int) -> np.ndarray | None:
@@ -115,7 +113,7 @@ class PatchPass(Pass):
             if votes.isnan().any():
                 return None
             counts = [
-                count_pixels(mask, likeliest(patches.spread(own), mask.shape), shares.shape[1])
+                count_pixels(mask, likeliest(patches.upsample(own), mask.shape), shares.shape[1])
                 for patches, own, mask in zip(found, votes.chunk(len(found)), masks)
             ]
             return np.sum(counts, 0)
@@ -151,7 +149,7 @@ class PatchPass(Pass):
             workers=self.workers,
         )
 
-    def _draw(
+    def _bank_part(
         self, found: list[Patches], masks: list[np.ndarray], index: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """An image's part of the bank: features, and each class's share of their pixels."""
@@ -187,7 +185,7 @@ def patch_colours(
     low, high = values.quantile(torch.tensor([0.02, 0.98]), 0)
     colours = 255 * ((values - low) / (high - low).clamp_min(1e-12)).clamp(0, 1)
     parts = colours.split([len(patches.features) for patches in found])
-    return [p.spread(own).transpose(1, 2, 0).astype(np.uint8) for p, own in zip(found, parts)]
+    return [p.upsample(own).transpose(1, 2, 0).astype(np.uint8) for p, own in zip(found, parts)]
 
 
 def patch_strips(models: Sequence[Model], images: ImageSet, count: int = 4) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """The mask of an image of any size, from overlapping windows.
 
-Each window answers for the pixels that are nearer to its centre than to a neighbour's. So only
-the image and its mask grow with the image, however many classes there are.
+Each pixel takes its class from the window whose centre is nearest. Logits are never kept for the
+whole image, so memory does not grow with the number of classes.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from selfsup.tasks.detection.slicing import Slicing
 from selfsup.tasks.inference import Predictor
 from selfsup.tasks.loaded import LoadedModel
 
-_BATCH_VALUES = 2**25  # logits in a pass, and about as much again in activations
+_BATCH_VALUES = 2**25  # the most logits in one pass; activations take about as much again
 
 
 def windows_of(description: Description) -> Windows:
@@ -43,17 +43,17 @@ class MaskPredictor(Predictor):
     ) -> None:
         self.model, self.windows = model, windows_of(model.description)
         if slicing is not None:
-            self._use(slicing)
+            self._use_slices(slicing)
         values = math.prod(model.pipeline.usual_size) * max(len(model.classes), 32)
-        super().__init__(model, batch_size, usual=max(1, min(8, _BATCH_VALUES // values)))
+        super().__init__(model, batch_size, max(1, min(8, _BATCH_VALUES // values)))
 
-    def _use(self, slicing: Slicing) -> None:
+    def _use_slices(self, slicing: Slicing) -> None:
         if slicing != Slicing(slicing.size, slicing.overlap, batch_size=slicing.batch_size):
             raise SelfsupError("A segmenter's slices take only --slice-size and --slice-overlap.")
         model, size = self.model, (slicing.size, slicing.size)
         if (own := self.windows.size) is not None and model.pipeline.canvas is not None:
             size = min(slicing.size, own[0]), min(slicing.size, own[1])
-        elif own is not None:  # a larger slice is not shrunk: the window grows with it
+        elif own is not None:  # keep the model's scale, by resizing its input to the slice
             side = math.ceil(slicing.size * model.description.decoding["scale"])
             steps = model.pipeline
             model.pipeline = type(steps)(steps.signature, model.description, side)

@@ -23,7 +23,7 @@ _TRANSFORMER_RATE = 0.1
 
 @full_precision
 def pixel_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Cross-entropy, and 1 less the mean soft Dice of the classes that occur.
+    """Cross-entropy, and 1 minus the mean soft Dice of the classes that occur.
 
     Both are over the pixels of all processes whose label (N, H, W) is not negative.
     """
@@ -44,8 +44,8 @@ class PixelClassifier(Model):
 
     Args:
         classes, scale, ignore_index: Filled in from the data. See `SegmentationDataset`.
-        shares: Each class's share of the pixels, also from the data. The first guess is that one,
-            which rare classes are learned much sooner from.
+        shares: Each class's share of the pixels, also from the data. The output starts at these
+            shares, so that rare classes are learned much sooner.
         dice_weight: Of the Dice loss, which is added to the cross-entropy.
 
     Attributes:
@@ -116,7 +116,7 @@ class Segmenter(PixelClassifier):
         return self.decoder(images, self.backbone.feature_maps(images))
 
     def rate_factor(self, name: str) -> float:
-        """A rate that suits a convolutional net would wreck a transformer."""
+        """A transformer backbone needs a lower learning rate than a convolutional one."""
         slow = name.startswith("backbone.") and self.backbone.has_tokens
         return super().rate_factor(name) * (_TRANSFORMER_RATE if slow else 1.0)
 

@@ -20,12 +20,14 @@ from selfsup.errors import NoTargets, SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.overlap import count_pixels
+from selfsup.models.fuse import for_inference
 from selfsup.registry import TASKS
-from selfsup.tasks.base import Task, announced
+from selfsup.tasks.base import Task
+from selfsup.tasks.definition import announced
 from selfsup.tasks.description import Description
 from selfsup.tasks.detection.slicing import Slicing
 from selfsup.tasks.graph import Graph, Outputs
-from selfsup.tasks.inference import Prediction
+from selfsup.tasks.inference import Prediction, Predictor
 from selfsup.tasks.loaded import LoadedModel
 from selfsup.tasks.pipeline import Pipeline
 from selfsup.tasks.results import Example, Workload
@@ -72,7 +74,7 @@ class SegmentationTask(Task):
         if not (images := announced(self.splits(data := self.opened(data))).bank):
             raise SelfsupError(f"{data.source} has no image with a mask left to train on.")
         side = data.image_size or data.tile
-        if side is None:  # a window that holds each image, if they are small
+        if side is None:  # small images fit into one window
             sizes, scale = images.sample_sizes(), dataset.get("scale")
             longest = sizes.max() * (scale if isinstance(scale, int | float) and scale > 0 else 1)
             side = min(_LARGEST_DEFAULT_WINDOW, round_up(int(np.ceil(longest)), 32))
@@ -100,9 +102,14 @@ class SegmentationTask(Task):
     ) -> MaskPredictor:
         return MaskPredictor(model, slicing, batch_size)
 
+    def validation_predictor(self, model: Any, batch_size: int | None) -> Predictor:
+        return super().validation_predictor(for_inference(model), batch_size)
+
     def prepare(self, model: Description, images: ImageSet, *, metrics: Any = None) -> ImageSet:
-        if any(each.task != self.evaluator_task for each in build_evaluators(metrics or [])):
-            raise SelfsupError(f"These metrics are not for a segmenter: {metrics}.")
+        """`metrics` are the evaluators of a ValidateHook. `evaluate` offers no others."""
+        given = metrics if isinstance(metrics, list) else [metrics]
+        if metrics is not None and {getattr(each, "task", None) for each in given} != {"masks"}:
+            raise SelfsupError("The option 'metrics' is not for a segmenter. Leave it out.")
         images.masks.require_polygons()
         return images.with_targets(images.masks.in_classes(model.classes))
 
@@ -118,7 +125,7 @@ class SegmentationTask(Task):
         *,
         metrics: Any = None,
     ) -> MaskScores:
-        return score_masks(images, results, metrics and build_evaluators(metrics))
+        return score_masks(images, results, metrics)
 
     def draw(self, model: Description, picture: np.ndarray, result: Any) -> np.ndarray:
         return overlay(picture, result, model.classes, _EXAMPLE_SIDE)
@@ -132,7 +139,8 @@ class SegmentationTask(Task):
     def scored_images(
         self, model: Description, data: ScoredSplit, **options: Any
     ) -> tuple[ImageSet, str]:
-        if data.settings.ignore_index == DataSettings.ignore_index:  # an export has no run to ask
+        # An export has no run's settings, so take the value that its description records.
+        if data.settings.ignore_index == DataSettings.ignore_index:
             ignored = model.decoding["ignore_index"]
             data.settings = dataclasses.replace(data.settings, ignore_index=ignored)
         return super().scored_images(model, data, **options)
