@@ -48,6 +48,13 @@ def test_split_all_is_the_only_labelled_split(tmp_path):
     assert len(scored(tmp_path, "all", None, LABELS)[0]) == 10
 
 
+def test_split_all_includes_the_run_s_hold_out(tmp_path):
+    write_coco(tmp_path / "annotations/instances_train.json", tmp_path / "train", scenes(10))
+    choice = ScoredSplit(tmp_path, "all")
+    choice.held_out = True
+    assert len(choice.scored(open_dataset(tmp_path, choice.settings, BOXES))[0]) == 10
+
+
 def test_bench_refuses_a_split_for_a_backbone_s_score(tmp_path):
     data, model = (
         ScoredSplit(write_splits(tmp_path), "val"),

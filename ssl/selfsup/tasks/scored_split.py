@@ -86,7 +86,7 @@ class ScoredSplit:
             if splits.query_split != HOLDOUT or not splits.queries:
                 raise SelfsupError(f"No image of {self.data} is held out. Choose a --split.")
             return splits.queries, HOLDOUT
-        if name == "train" and dataset.training_split:
+        if name == "train" and dataset.training_split and self.split != UNSPLIT:
             # A classifier's own train split is scored whole, with its hold-out.
             learned = self.held_out and (dataset.targets != LABELS or name not in dataset.splits)
             if learned and (bank := choose_splits(dataset, None, self.settings).bank):
@@ -94,9 +94,10 @@ class ScoredSplit:
             name = dataset.training_split
         name = name or dataset.training_split or next(iter(dataset.splits))
         if name not in dataset.splits:
-            raise SelfsupError(
-                f"{self.data} has no split '{name}'. {suggest(name, [*dataset.splits, HOLDOUT])}"
-            )
+            hint = suggest(name, dataset.splits)
+            if name in HELD_OUT and held_out_split(dataset) is None:
+                hint = "For the images that training holds out, pass --split holdout."
+            raise SelfsupError(f"{self.data} has no split '{name}'. {hint}")
         return dataset.splits[name], name
 
     def _default(self, dataset: Dataset) -> str | None:
