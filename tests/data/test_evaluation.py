@@ -12,6 +12,7 @@ from selfsup.data.images import ArraySet
 from selfsup.data.opening import open_images
 from selfsup.data.pixels.resize import center_view
 from selfsup.data.settings import DataSettings
+from selfsup.data.store.cache import CachedSet
 from selfsup.engine.validation.own_scores import OwnScores
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
@@ -59,7 +60,7 @@ def test_the_cache_changes_no_pixel(tmp_path, sizes):
     with_cache, without = (
         EvaluationSet(open_images(tmp_path), SMALL, DataSettings(cache_mb=mb)) for mb in (None, 0)
     )
-    assert with_cache.images.encoded(0) is None and without.images.encoded(0) is not None
+    assert isinstance(with_cache.images, CachedSet) and not isinstance(without.images, CachedSet)
     every = range(len(sizes))
     assert torch.equal(with_cache.batch(every)["inputs"], without.batch(every)["inputs"])
 

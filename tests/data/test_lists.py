@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfsup.data.dataset import Dataset
+from selfsup.data.holdout import label_subset
 from selfsup.data.opening import open_splits
 from selfsup.data.readers.lists.read import read_stated_list
 from selfsup.data.readers.lists.table import read_table
@@ -355,6 +356,8 @@ def test_many_tags_take_memory_only_where_they_are_given(tmp_path, monkeypatch):
     monkeypatch.setattr(tag_sets.TagSets, "__array__", None)
     sparse = open_splits(DataSettings(source=tmp_path / "tags.csv", max_pixels=10**6))
     assert sparse.bank.labels.rows.nnz <= 2 * len(sparse.bank)
+    few = DataSettings(label_fraction=0.1)
+    assert paths(label_subset(sparse.bank, few)) == paths(label_subset(dense.bank, few))
     for ours, theirs in ((sparse.bank, dense.bank), (sparse.queries, dense.queries)):
         assert paths(ours) == paths(theirs)
         assert (ours.labels[np.arange(len(ours))] == theirs.labels).all()

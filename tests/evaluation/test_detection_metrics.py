@@ -198,6 +198,12 @@ def test_predictions_that_do_not_fit(change, message, tmp_path):
         scored(tmp_path, truth, [{**row, **change} for row in perfect(truth)])
 
 
+def test_predictions_under_a_key_are_refused(tmp_path):
+    truth = coco_content(scenes(1))
+    with pytest.raises(SelfsupError, match="such as 'annotations', save it on its own"):
+        scored(tmp_path, truth, {"annotations": perfect(truth)})
+
+
 def voc_scores(folder, xml, boxes):
     write(folder / "set/a.xml", xml)
     found = [

@@ -33,7 +33,7 @@ def score(
     choice = ScoredSplit(ground_truth, split, None, data_keys(cfg_options))
     truth = choice.scored(open_dataset(choice.data, choice.settings, BOXES))[0].boxes
     evaluators = metrics_for(metrics, truth, max_detections)
-    return score_detections(truth, read_results(predictions, truth), evaluators)
+    return score_detections(truth, read_results(predictions, truth, choice.settings), evaluators)
 
 
 def evaluate(

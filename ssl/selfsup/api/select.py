@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import numpy as np
 from selfsup.api.arguments import Source, StrPath, data_keys
 from selfsup.api.encoder import Weights, check_loading, open_encoder
 from selfsup.console import forget_warnings
+from selfsup.data.opening import with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
+from selfsup.storage.features import is_features_file
 from selfsup.tasks.classification.pool_features import PoolFeatures
 from selfsup.tasks.classification.selection import choose
 from selfsup.tasks.classification.worklist import check_worklist, write_worklist
@@ -48,6 +51,8 @@ def select(
     if out is not None:
         check_worklist(Path(out), [images, labelled])
     settings = DataSettings.from_config({"image_size": image_size} | data_keys(cfg_options))
+    if images is not None and not is_features_file(images):
+        images = with_open_source(replace(settings, source=images)).source
     opener = partial(open_encoder, device=device)
     source = PoolFeatures(weights, images, settings, opener, batch_size=batch_size, workers=workers)
     picks = choose(source, count, labelled, settings)

@@ -1,12 +1,10 @@
-"""Decodes every image of a set, to find the unreadable, the repeated and the leaked."""
+"""Decodes every image of a set, to find unreadable files, duplicates and leaks."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -33,12 +31,14 @@ class Survey:
     """One row for each image of all the splits in turn.
 
     Attributes:
+        splits: The name of each image's split.
         sizes: (N, 2) width and height; zeros when unreadable.
         digests: Equal for equal pictures.
         thumbs: (N, 64) grey thumbnails.
     """
 
     images: ImageSet
+    splits: list[str]
     sizes: np.ndarray
     digests: np.ndarray
     thumbs: np.ndarray
@@ -55,7 +55,8 @@ def _shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
     return np.asarray(small, np.float32).reshape(side * side, -1)
 
 
-def _look(images: ImageSet, index: int) -> tuple[tuple[int, int], int, bytes]:
+def _inspect(images: ImageSet, index: int) -> tuple[tuple[int, int], int, bytes]:
+    """The size, digest and thumbnail of an image."""
     pixels = images.load(index)
     hasher = hashlib.sha256(repr(pixels.shape).encode())
     hasher.update(np.ascontiguousarray(pixels).data)
@@ -70,6 +71,7 @@ def survey(splits: Mapping[str, ImageSet]) -> Survey:
     count = len(images)
     found = Survey(
         images,
+        [name for name, part in splits.items() for _ in range(len(part))],
         np.zeros((count, 2), np.int64),
         np.zeros(count, np.int64),
         np.zeros((count, _THUMB**2), np.uint8),
@@ -79,9 +81,7 @@ def survey(splits: Mapping[str, ImageSet]) -> Survey:
         threads = thread_count(images.typical_side())
     except SelfsupError:
         threads = 1
-    results = itertools.chain.from_iterable(
-        _look_at_all(part, name, threads) for name, part in splits.items()
-    )
+    results = for_each_image(lambda i: _inspect(images, i), count, "Checking images", threads)
     for index, result in enumerate(results):
         if isinstance(result, UnreadableImage):
             found.unreadable[index] = result.reason
@@ -89,10 +89,6 @@ def survey(splits: Mapping[str, ImageSet]) -> Survey:
             found.sizes[index], found.digests[index] = result[:2]
             found.thumbs[index] = np.frombuffer(result[2], np.uint8)
     return found
-
-
-def _look_at_all(images: ImageSet, name: str, threads: int) -> Iterator[Any]:
-    return for_each_image(lambda i: _look(images, i), len(images), f"Checking {name}", threads)
 
 
 def duplicates(found: Survey) -> list[np.ndarray]:
@@ -131,15 +127,15 @@ def _same_picture(images: ImageSet, a: int, b: int) -> bool:
     ours, theirs = (_shrunk(x, min(_DETAIL, least)) for x in (first, second))
     if not _alike(ours, theirs[None])[0]:
         return False
-    # Saving again spreads its error over the picture. An object before a fixed camera does not.
+    # Compression errors spread over the picture. A new object in a fixed scene is in one spot.
     ours, theirs = (_shrunk(x, max(min(2 * _DETAIL, least // 2), 1)) for x in (first, second))
     errors = np.abs(ours - theirs).mean(axis=1)
     return bool(errors.max() <= np.clip(_SPREAD * np.sqrt((errors**2).mean()), *_LOCAL_ERROR))
 
 
-def leaks(found: Survey, trained: np.ndarray, held: np.ndarray) -> list[tuple[int, int, bool]]:
+def leaks(found: Survey, is_held: np.ndarray) -> list[tuple[int, int, bool]]:
     """(held-out row, training row, whether identical) for each held-out image seen in training."""
-    trained, held = (rows[found.readable[rows]] for rows in (trained, held))
+    trained, held = (np.flatnonzero(side & found.readable) for side in (~is_held, is_held))
     shared = trained[np.isin(found.digests[trained], found.digests[held])][::-1]
     twins = dict(zip(found.digests[shared].tolist(), shared.tolist()))
     tables = []

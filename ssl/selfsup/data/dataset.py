@@ -1,4 +1,4 @@
-"""Dataset: what a reader makes of a source. Its images by split, with their targets."""
+"""Dataset: the images of a source by split, with their targets. Every reader returns one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from selfsup.errors import SelfsupError
 
 LABELS, BOXES, MASKS = "labels", "boxes", "masks"
 UNSPLIT = "all"
-HELD_OUT = ("val", "valid", "test")
+HELD_OUT: tuple[str, ...] = ("val", "valid", "test")
 _ORDER = (UNSPLIT, "train", "unlabelled", *HELD_OUT)
 
 
@@ -49,18 +49,19 @@ class Dataset:
     Attributes:
         kind: What was recognised, such as "class folders".
         splits: Image sets under 'train', 'unlabelled', 'val', 'valid' and 'test', or under 'all'.
-            Empty ones are dropped, and the labelled ones come to share one list of classes.
-            Lazy splits are left as they are, and may have other names too.
+            Empty ones are dropped, and the labelled ones are given one list of classes.
+            `LazySplits` are left as they are, and may have other names too.
         notes: What the user should know about how it was read.
-        targets: What its images carry, if anything: LABELS, BOXES or MASKS.
         partial: The source is a folder that may hold images which are in no split.
         faults: What `selfsup check` counts as problems.
-        used: The role of each file that is read and is no image.
+        used: The role of each file that is read and is not an image.
         unused: Why some files and folders are not read.
-        account: Adds the members of files that hold several.
-        complete: Does the part of the reading that only the users of the targets need.
-        original: The set of boxes or masks whose images these are.
+        account: Adds the members of archives, such as tar shards, to an `Inventory`.
+        targets: What its images carry, if anything: LABELS, BOXES or MASKS.
+        complete: Finishes reading the targets. Pretraining does not need them, and skips it.
+        original: The set of boxes or masks that these images were taken from.
         opened_from: The source as the user gave it.
+        opened_with: The `reading` of the settings that it was opened with.
     """
 
     kind: str
@@ -75,6 +76,7 @@ class Dataset:
     complete: Callable[[Dataset, DataSettings], Dataset] | None = None
     original: Dataset | None = None
     opened_from: Any = None
+    opened_with: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.splits, LazySplits):
@@ -109,11 +111,8 @@ class Dataset:
     def is_from(self, source: Any) -> bool:
         """Whether `source` is this set, opened or not."""
         ours, theirs = unopened(self), unopened(source)
-        return (
-            ours is theirs
-            or is_same_path(ours, theirs)
-            or (isinstance(ours, Mapping) and ours == theirs)
-        )
+        same_config = isinstance(ours, Mapping) and isinstance(theirs, Mapping) and ours == theirs
+        return ours is theirs or same_config or is_same_path(ours, theirs)
 
     def map(self, change: Callable[[ImageSet], ImageSet]) -> Dataset:
         """The same set, with `change` applied to the images of each split."""
@@ -128,13 +127,13 @@ def split_title(source: Any, split: str) -> str:
 def _with_shared_classes(splits: Mapping[str, ImageSet]) -> dict[str, ImageSet]:
     """The splits that have labels, all in one form and with one list of classes."""
     labelled = {name: part for name, part in splits.items() if part.labels is not None}
-    several = {c for part in labelled.values() if _has_several(part) for c in part.classes}
+    several = {c for part in labelled.values() if _is_multi_label(part) for c in part.classes}
     for name, part in labelled.items():
-        if several and not _has_several(part):
+        if several and not _is_multi_label(part):
             if not several.intersection(part.classes):
                 raise SelfsupError(
-                    f"Of the splits {', '.join(labelled)}, some have one label an image and "
-                    "some several, of other classes. Label them all the same way."
+                    f"Of the splits {', '.join(labelled)}, some have one label an image and some "
+                    "several, and they share no class. Label them all the same way."
                 )
             count = len(part.classes)
             flags = flag_table([[c] for c in range(count)], np.asarray(part.labels), count)
@@ -143,7 +142,7 @@ def _with_shared_classes(splits: Mapping[str, ImageSet]) -> dict[str, ImageSet]:
     return {name: match_classes(part, classes) for name, part in labelled.items()}
 
 
-def _has_several(images: ImageSet) -> bool:
+def _is_multi_label(images: ImageSet) -> bool:
     return images.labels is not None and images.labels.ndim == 2
 
 
@@ -167,7 +166,7 @@ def match_classes(images: ImageSet, classes: Sequence[str]) -> ImageSet:
 
 
 def joined(parts: Sequence[ImageSet]) -> ImageSet:
-    """Parts of one set, without labels. Their groups keep their numbers."""
+    """Parts of one set, without labels. Unlike in a `Chain`, a group may span several parts."""
     whole = Chain(parts)
     if whole.groups is not None:
         own = [np.full(len(part), -1) if part.groups is None else part.groups for part in parts]
@@ -180,6 +179,4 @@ def class_counts(images: ImageSet) -> np.ndarray:
     """How many images each class has."""
     if images.labels is None or not images.classes:
         return np.zeros(0, dtype=np.int64)
-    if images.labels.ndim == 2:
-        return np.bincount(present(images.labels)[1], minlength=images.labels.shape[1])
-    return np.bincount(images.labels, minlength=len(images.classes))
+    return np.bincount(present(images.labels)[1], minlength=len(images.classes))

@@ -1,7 +1,7 @@
 """Recognising image files after their set has grown, moved or been copied.
 
-A fingerprint is `folder/name/size/checksum`. The checksum is of samples, so that a hold-out of
-large images costs little to record.
+A fingerprint is `folder/name/size/checksum`. The checksum covers only three parts of the file,
+so that a hold-out of large images costs little to record.
 """
 
 from __future__ import annotations
@@ -62,12 +62,12 @@ def fingerprints(paths: Iterable[str]) -> list[str]:
 
 
 def has_others(found: Iterable[str], known: Iterable[str]) -> bool:
-    """Whether `found` has a file that `known` has not, in whichever folder."""
+    """Whether `found` has a file that `known` lacks. Folders are not compared."""
     return bool({_part(one, _CONTENT) for one in found} - {_part(one, _CONTENT) for one in known})
 
 
 def recognise(paths: Iterable[str], known: Sequence[str], *, edited: bool = False) -> list[int]:
-    """The places in `paths` of the `known` fingerprints. Each is found at most once.
+    """The indices in `paths` of the `known` fingerprints. Each is found at most once.
 
     With `edited`, a file with other bytes counts if it alone has the same folder and name.
     """

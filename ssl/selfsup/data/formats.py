@@ -21,10 +21,10 @@ from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
 from selfsup.storage.preprocessing import Preprocessing
 
-_HEADERS = 64
-_FEWEST, _MOST, _MOST_VALUES = 16, 1000, 2**25  # of the sample that is decoded
-_PIXELS = 2**18  # kept of it
-_STRAYS = 0.1  # up to this share of other images does not stop a set from being photographs
+_HEADERS = 64  # images whose headers are read first
+_FEWEST_IMAGES, _MOST_IMAGES, _MOST_VALUES = 16, 1000, 2**25  # limits on what is then decoded
+_KEPT_PIXELS = 2**18
+_STRAYS = 0.1  # the share of images that may be of another kind than the rest
 
 
 class FoundFormat(NamedTuple):
@@ -84,7 +84,7 @@ def find_format(images: ImageSet, settings: DataSettings) -> FoundFormat:
 
 
 def with_format(settings: DataSettings, images: ImageSet) -> DataSettings:
-    """`settings` with `pixels` found from these training images, unless it is settled."""
+    """`settings` with `pixels` found from these training images, unless it is already set."""
     if settings.pixels is not None:
         return settings
     pixels, notes = find_format(images, settings)
@@ -94,7 +94,7 @@ def with_format(settings: DataSettings, images: ImageSet) -> DataSettings:
 
 
 def continuing(settings: DataSettings, known: PixelFormat) -> DataSettings:
-    """For a run from weights in the format `known`: that scale stays if it suits the images."""
+    """For training from weights in the format `known`: keep that format if it suits the data."""
     found = settings.pixels
     if found is None or found.is_rgb or known.is_rgb or settings.value_range is not None:
         return settings
@@ -112,7 +112,7 @@ def continuing(settings: DataSettings, known: PixelFormat) -> DataSettings:
 
 
 def _suits(known: PixelFormat, found: PixelFormat) -> bool:
-    """Whether half the range found lies in the known one, and fills a sixteenth of it."""
+    """Whether the two ranges share half of the found one, and a sixteenth of the known one."""
     if known.top != found.top or known.value_range == WINDOW:
         return known.top == found.top
     theirs, ours = known.limits, found.limits
@@ -121,7 +121,20 @@ def _suits(known: PixelFormat, found: PixelFormat) -> bool:
     return bool((shared >= np.maximum(np.ptp(ours, 0) / 2, np.ptp(theirs, 0) / 16)).all())
 
 
-def _warn_of_scale(known: PixelFormat, images: ImageSet) -> None:
+def keeps_format(preprocessing: Preprocessing, settings: DataSettings) -> bool:
+    """Whether a finished model reads any images in its own format, as one trained here does."""
+    is_stated = settings.channels is not None or settings.value_range is not None
+    return not is_stated and (preprocessing.settled or not preprocessing.pixels.is_rgb)
+
+
+def _warn_of_mismatch(known: PixelFormat, images: ImageSet, settings: DataSettings) -> None:
+    if known.is_rgb:
+        if not (found := find_format(images, settings).pixels).is_rgb:
+            warn_once(
+                f"These weights take 8-bit RGB, so the images ({found}) are used as a viewer "
+                "shows them. data.channels and data.value_range choose otherwise."
+            )
+        return
     with contextlib.suppress(SelfsupError):  # loading will name each image that does not fit
         found = find_format(images, DataSettings(channels=known.bands)).pixels
         comparable = found.top == known.top and found.channels == known.channels
@@ -133,24 +146,18 @@ def _warn_of_scale(known: PixelFormat, images: ImageSet) -> None:
 
 
 def fitted(preprocessing: Preprocessing, images: ImageSet, settings: DataSettings) -> Preprocessing:
-    """How a finished model is shown these images. Its channels, mean and std stay as they are.
+    """The preprocessing of a finished model for these images. Its channels, mean and std stay.
 
-    A model that was trained here keeps its format, but for what the settings state. Other RGB
+    A model that was trained here keeps its format, except for what the settings state. Other RGB
     models get the images' own range, and their first three bands.
     """
     known = preprocessing.pixels
+    if keeps_format(preprocessing, settings):
+        _warn_of_mismatch(known, images, settings)
+        return preprocessing
     chosen = _indices(settings, "channels")
     if chosen is None and settings.value_range is None:
-        if not known.is_rgb:
-            _warn_of_scale(known, images)
-            return preprocessing
         if (found := find_format(images, settings).pixels).is_rgb:
-            return preprocessing
-        if preprocessing.settled:
-            warn_once(
-                f"These weights take 8-bit RGB, so the images ({found}) are used as a viewer "
-                "shows them. data.channels and data.value_range choose otherwise."
-            )
             return preprocessing
         chosen = (0, 1, 2) if found.channels >= 3 else (0,)
         if found.channels > len(chosen):
@@ -190,31 +197,28 @@ def _checked(**values: Any) -> PixelFormat:
     except (ValueError, TypeError) as error:
         raise SelfsupError(
             f"data.value_range={values['value_range']!r} and data.display={values['display']!r} "
-            f"make no format for {values['channels']} channel(s): {error}."
+            f"are not valid for {values['channels']} channel(s): {error}."
         ) from None
 
 
-def _chosen(images: ImageSet, count: int) -> list[int]:
-    return np.random.default_rng(0).choice(len(images), min(count, len(images)), False).tolist()
-
-
 def _plain(images: ImageSet) -> Iterator[bool]:
-    for index in _chosen(images, _HEADERS):
+    """For a sample, whether each header is that of an 8-bit picture."""
+    for index in images.sample_indices(_HEADERS):
         with contextlib.suppress(UnreadableImage):
-            part, own = images.origin(index)
-            yield part.is_plain(own)
+            yield images.is_plain(index)
 
 
 def _sample(images: ImageSet) -> dict[str, ImageSample]:
-    chosen, spent = _chosen(images, _MOST), 0
+    """A summary of each of some images, by path. It ends early if all are photographs."""
+    chosen, spent = images.sample_indices(_MOST_IMAGES), 0
     sample: dict[str, ImageSample] = {}
     for index in chosen:
         with contextlib.suppress(UnreadableImage):
             bands = images.bands(index)
-            sample[images.path(index)] = sample_image(bands, max(512, _PIXELS // len(chosen)))
+            sample[images.path(index)] = sample_image(bands, max(512, _KEPT_PIXELS // len(chosen)))
             spent += bands.values.size
         photographs = len(sample) == _HEADERS and all(map(_is_photograph, sample.values()))
-        if photographs or (spent > _MOST_VALUES and len(sample) >= _FEWEST):
+        if photographs or (spent > _MOST_VALUES and len(sample) >= _FEWEST_IMAGES):
             break
     return sample
 
@@ -225,7 +229,7 @@ def _is_photograph(image: ImageSample) -> bool:
 
 
 def _band_counts(sample: dict[str, ImageSample], chosen: Any, notes: list[str]) -> dict[str, int]:
-    """Without transparency. Many tools tag any fourth band as alpha, so its values decide."""
+    """Bands per image, less transparency. Tools tag any fourth band as alpha, so values decide."""
     tagged = [each.transparent for each in sample.values() if each.sample.alpha]
     transparent = 2 * sum(tagged) >= len(tagged)
     if tagged and not chosen and transparent:

@@ -49,12 +49,10 @@ def label_subset(images: ImageSet, settings: DataSettings) -> ImageSet:
 
 def _by_class(order: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     """The images of each class, in `order`. One with several labels is in several of the lists."""
-    labels = labels[order]
-    if labels.ndim == 1:
-        by_class = order[np.argsort(labels, kind="stable")]
-        return np.split(by_class, np.cumsum(np.bincount(labels))[:-1])
-    flags = labels == 1
-    return [order[column] for column in (*flags.T, ~flags.any(axis=1))]
+    rows, classes = present(labels.take(order, axis=0))
+    by_class = order[rows[np.argsort(classes, kind="stable")]]
+    without_class = np.delete(order, rows)
+    return [*np.split(by_class, np.cumsum(np.bincount(classes))[:-1]), without_class]
 
 
 def _new_classes_first(order: np.ndarray, boxes: Boxes) -> np.ndarray:
@@ -80,7 +78,7 @@ def _strata(labels: np.ndarray) -> np.ndarray:
 
 
 def _rarest(strata: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """For each unit, that of its images' strata which the fewest units have."""
+    """The stratum of each group: among those of its images, the one in the fewest groups."""
     width = int(strata.max()) + 1
     unit, stratum = np.divmod(np.unique(units * width + strata), width)
     order = np.lexsort((np.bincount(stratum)[stratum], unit))
@@ -99,11 +97,12 @@ def draw(labels: np.ndarray, groups: np.ndarray | None, share: float, seed: int)
     order = order[np.argsort(own[order], kind="stable")]
     sizes, own = np.bincount(units)[order], own[order]
     totals = np.bincount(own, sizes)
+    # A unit is a group, or an image. `before` counts the earlier images of its stratum.
     before = np.cumsum(sizes) - sizes - (np.cumsum(totals) - totals)[own]
     is_due = (before == 0) | (before + sizes / 2 <= np.rint(totals * share)[own])
     held = np.zeros(len(own), dtype=bool)
     held[order] = is_due & (before + sizes < totals[own])
-    # A class may occur only in groups that count under rarer ones. The bank must keep it.
+    # A class whose groups all count as rarer classes may be wholly held out. Give one back.
     for stratum in np.setdiff1d(strata, strata[~held[units]]):
         held[units[np.argmax(strata == stratum)]] = False
     return held[units]

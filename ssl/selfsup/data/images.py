@@ -77,7 +77,7 @@ class ImageSet:
         return list(map(self.path, range(len(self))))
 
     def path(self, index: int) -> str:
-        """What messages and outputs call this image."""
+        """The name of this image in messages and outputs."""
         return f"{type(self).__name__}[{index}]"
 
     def encoded(self, index: int) -> bytes | None:
@@ -85,25 +85,18 @@ class ImageSet:
         return None
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        """(H, W, channels) levels. With `min_side` it may come smaller, but not below that."""
+        """(H, W, channels) levels. It may be shrunk, down to a shorter side of `min_side`."""
         data = self.encoded(index)
         if data is None:
             raise SelfsupError(f"{type(self).__name__} must define `load` or `encoded`.")
         return decode(data, min_side, self.max_pixels, name=self.path(index))
 
     def source(self, index: int) -> Source | None:
-        """The image's file or its bytes, unless the set decodes in a way of its own."""
+        """The image's file or its bytes. None if a subclass overrides `load` to decode it."""
         return self.encoded(index) if type(self).load is ImageSet.load else None
 
-    def origin(self, index: int) -> tuple[ImageSet, int]:
-        """The set that really reads this image, and its index there."""
-        return self, index
-
     def bands(self, index: int) -> Bands:
-        """The image's own values, in all its bands. A subclass's `load` may give those too."""
-        part, own = self.origin(index)
-        if part is not self:
-            return part.bands(own)
+        """The image's values as they are stored, with all their bands."""
         source = self.source(index)
         if source is None:
             return Bands(np.atleast_3d(self.load(index)))
@@ -112,15 +105,15 @@ class ImageSet:
     def is_plain(self, index: int) -> bool:
         """Whether the image is known to be an 8-bit picture, without decoding it."""
         source = self.source(index)
-        return self._starts_plain if source is None else is_plain(source, self.path(index))
+        return self._first_is_plain if source is None else is_plain(source, self.path(index))
 
     @functools.cached_property
-    def _starts_plain(self) -> bool:
+    def _first_is_plain(self) -> bool:
         first = self.bands(0).values
         return first.dtype == np.uint8 and first.shape[2] in (1, 3)
 
     def in_format(self, pixels: PixelFormat | None) -> ImageSet:
-        """The same images, for `load` to give as levels of this format."""
+        """The same images, which `load` converts to the levels of this format."""
         return self if pixels in (None, self.pixels) else _Formatted(self, pixels or RGB)
 
     def block(self, indices: np.ndarray) -> np.ndarray | None:
@@ -136,7 +129,7 @@ class ImageSet:
         return width, height
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
-        """What the cache knows these images by. None keeps them out of the cache."""
+        """The cache's key for these images. None keeps them out of the cache."""
         return None
 
     def subset(self, indices: Indices) -> ImageSet:
@@ -170,11 +163,15 @@ class ImageSet:
         view.groups = groups
         return view
 
+    def sample_indices(self, count: int) -> list[int]:
+        """The indices of up to `count` random images, which are the same at every call."""
+        return np.random.default_rng(0).choice(len(self), min(count, len(self)), False).tolist()
+
     def sample_sizes(self, count: int = 64) -> np.ndarray:
         """(width, height) rows for the readable images of a fixed sample."""
-        chosen = np.random.default_rng(0).choice(len(self), min(count, len(self)), replace=False)
+        chosen = self.sample_indices(count)
         sizes, failure = [], None
-        for index in chosen.tolist():
+        for index in chosen:
             try:
                 sizes.append(self.size(index))
             except UnreadableImage as error:
@@ -188,8 +185,40 @@ class ImageSet:
         return int(np.median(self.sample_sizes().min(axis=1)))
 
 
-class Wrapper(ImageSet):
-    """The same images, with the same labels. A subclass loads them in another way."""
+class _Delegating(ImageSet):
+    """Images that are read by other sets. A subclass says by which in `_find`."""
+
+    def _find(self, index: int) -> tuple[ImageSet, int]:
+        """The set that holds this image, and its index there."""
+        raise NotImplementedError
+
+    def path(self, index: int) -> str:
+        images, own = self._find(index)
+        return images.path(own)
+
+    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
+        images, own = self._find(index)
+        return images.load(own, min_side)
+
+    def source(self, index: int) -> Source | None:
+        images, own = self._find(index)
+        return images.source(own)
+
+    def bands(self, index: int) -> Bands:
+        images, own = self._find(index)
+        return images.bands(own)
+
+    def is_plain(self, index: int) -> bool:
+        images, own = self._find(index)
+        return images.is_plain(own)
+
+    def size(self, index: int) -> tuple[int, int]:
+        images, own = self._find(index)
+        return images.size(own)
+
+
+class Wrapper(_Delegating):
+    """The same images, with the same targets. A subclass loads them in another way."""
 
     def __init__(self, images: ImageSet) -> None:
         self._images, self.pixels = images, images.pixels
@@ -199,11 +228,8 @@ class Wrapper(ImageSet):
     def __len__(self) -> int:
         return len(self._images)
 
-    def path(self, index: int) -> str:
-        return self._images.path(index)
-
-    def origin(self, index: int) -> tuple[ImageSet, int]:
-        return self._images.origin(index)
+    def _find(self, index: int) -> tuple[ImageSet, int]:
+        return self._images, index
 
 
 class _Formatted(Wrapper):
@@ -216,16 +242,13 @@ class _Formatted(Wrapper):
         with blamed_on(self.path(index)):
             return to_levels(bands, self.pixels)
 
-    def size(self, index: int) -> tuple[int, int]:
-        return self._images.size(index)
-
     def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
         found, pixels = self._images.fingerprint(indices), self.pixels
         scale = pixels.top, pixels.bands, pixels.limits.tolist(), pixels.value_range == WINDOW
         return found and Fingerprint(digest([found.which, *scale]), found.state)
 
 
-class Subset(ImageSet):
+class Subset(_Delegating):
     """Some images of another set."""
 
     _whole: ImageSet
@@ -241,29 +264,17 @@ class Subset(ImageSet):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def path(self, index: int) -> str:
-        return self._whole.path(int(self._indices[index]))
-
-    def origin(self, index: int) -> tuple[ImageSet, int]:
-        return self._whole.origin(int(self._indices[index]))
-
-    def encoded(self, index: int) -> bytes | None:
-        return self._whole.encoded(int(self._indices[index]))
-
-    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        return self._whole.load(int(self._indices[index]), min_side)
+    def _find(self, index: int) -> tuple[ImageSet, int]:
+        return self._whole, int(self._indices[index])
 
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         return self._whole.block(self._indices[indices])
-
-    def size(self, index: int) -> tuple[int, int]:
-        return self._whole.size(int(self._indices[index]))
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
         return self._whole.fingerprint(self._indices[indices])
 
 
-class Chain(ImageSet):
+class Chain(_Delegating):
     """Several sets, one after the other, without labels. No group spans two of them."""
 
     def __init__(self, parts: Sequence[ImageSet]) -> None:
@@ -284,32 +295,12 @@ class Chain(ImageSet):
         return self._parts[part], index - int(self._starts[part])
 
     def _by_part(self, indices: np.ndarray) -> list[tuple[ImageSet, np.ndarray, np.ndarray]]:
-        """Each part that `indices` touch, with where they stand and its own indices for them."""
+        """For each part in `indices`: the part, a mask of `indices`, and its own indices."""
         owners = self._starts.searchsorted(indices, side="right") - 1
         return [
             (self._parts[part], owners == part, indices[owners == part] - self._starts[part])
             for part in np.unique(owners).tolist()
         ]
-
-    def path(self, index: int) -> str:
-        part, own = self._find(index)
-        return part.path(own)
-
-    def origin(self, index: int) -> tuple[ImageSet, int]:
-        part, own = self._find(index)
-        return part.origin(own)
-
-    def encoded(self, index: int) -> bytes | None:
-        part, own = self._find(index)
-        return part.encoded(own)
-
-    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        part, own = self._find(index)
-        return part.load(own, min_side)
-
-    def size(self, index: int) -> tuple[int, int]:
-        part, own = self._find(index)
-        return part.size(own)
 
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         whole = None
@@ -356,7 +347,7 @@ class FileSet(ImageSet):
     ) -> None:
         self._names = names if isinstance(names, NameTable) else NameTable(map(os.fsdecode, names))
         self._shown = os.path.join(root, "") if os.fspath(root) not in ("", ".") else ""
-        # Reading must go on working if the program changes its folder.
+        # Absolute, so that reading still works after the working directory changes.
         self._root = os.path.join(os.path.realpath(root), "")
         self.targets, self.max_pixels = Labels.of(labels, classes), max_pixels
 

@@ -39,7 +39,7 @@ _EXPECTED = {
 
 
 def open_dataset(source: Any, settings: DataSettings, targets: str | None = LABELS) -> Dataset:
-    """The set at `source`, which is not read again if it is open or is that of `settings`.
+    """The set at `source`. It is not read again if it is open, or is open in `settings.source`.
 
     Args:
         targets: BOXES or MASKS, which the set must have. LABELS gives the images of any set, with
@@ -49,56 +49,62 @@ def open_dataset(source: Any, settings: DataSettings, targets: str | None = LABE
         raise SelfsupError("No data was given. Name a folder, list file or known set with --data.")
     if isinstance(source, str | os.PathLike):
         source = os.path.expanduser(source)
-        if isinstance(settings.source, Dataset) and settings.source.is_from(source):
-            source = settings.source
-    dataset = source if source is not unopened(source) else None
+    dataset = _already_open(source, settings)
     if targets in (BOXES, MASKS):
         return _with_targets(unopened(source), dataset, settings, targets)
     if dataset is None:
-        dataset = replace(read_source(source, settings), opened_from=source)
-        if dataset.targets == LABELS:
-            return _in_parts(dataset, settings)
+        dataset = read_source(source, settings)
+        dataset = replace(dataset, opened_from=source, opened_with=settings.reading)
+        dataset = _in_parts(dataset, settings) if dataset.targets == LABELS else dataset
     if targets is None:
         return dataset.original or dataset
     return dataset if dataset.targets == LABELS else _only_images(dataset, settings)
 
 
+def _already_open(source: Any, settings: DataSettings) -> Dataset | None:
+    if source is not unopened(source):
+        return source
+    if isinstance(own := settings.source, Dataset) and own.is_from(source):
+        own = own.original or own
+        return own if own.opened_with == settings.reading else None
+    return None
+
+
 def _with_targets(source: Any, known: Dataset | None, settings: DataSettings, kind: str) -> Dataset:
     """A folder may hold both boxes and mask files. Without mask files, polygons are drawn."""
     known = known and (known.original or known)
-    found = known if known and known.targets == kind else None
-    if found is None and kind == MASKS:
-        found = read_masks(source, settings)
-    if found is None:
-        found = known if known and known.targets == BOXES else read_boxes(source, settings)
-    if found is None:
-        missing = isinstance(source, str) and not os.path.exists(source)
-        raise NoTargets(
-            f"No such file or folder: {source}" if missing else f"{source} {_EXPECTED[kind]}"
-        )
-    found = drawn_masks(found, settings) if found.targets != kind else found
+    if known and known.targets == kind:
+        found = known
+    elif kind == MASKS and (masks := read_masks(source, settings)):
+        found = masks
+    elif boxes := known if known and known.targets == BOXES else read_boxes(source, settings):
+        found = drawn_masks(boxes, settings) if kind == MASKS else boxes
+    elif isinstance(source, str) and not os.path.exists(source):
+        raise NoTargets(f"No such file or folder: {source}")
+    else:
+        raise NoTargets(f"{source} {_EXPECTED[kind]}")
     found = found.complete(found, settings) if found.complete else found
-    return replace(found, opened_from=source)
+    return replace(found, opened_from=source, opened_with=found.opened_with or settings.reading)
 
 
 def _only_images(dataset: Dataset, settings: DataSettings) -> Dataset:
-    """A set of boxes or masks for pretraining, which holds out what a model of them would."""
-    notes = [f"This is a {dataset.kind}: its {dataset.targets} are not used here.", *dataset.notes]
-    splits = {name: dataset.splits[name] for name in HELD_OUT if name in dataset.splits}
+    """A set of boxes or masks for pretraining, with the hold-out of a detector or segmenter."""
+    notes, splits, held = dataset.notes, {}, HELD_OUT
     if name := dataset.training_split:
         splits["train"] = dataset.splits[name]
-        scored_elsewhere = settings.val_source is not None and not dataset.is_from(
-            settings.val_source
-        )
-        if dataset.targets == BOXES or not scored_elsewhere:
+        scored_here = settings.val_source is None or dataset.is_from(settings.val_source)
+        if dataset.targets == BOXES or scored_here:
             chosen = choose_splits(dataset, None, settings)
-            splits["train"], notes[1:] = chosen.train, chosen.notes
+            splits["train"], notes = chosen.train, chosen.notes
             if chosen.query_split == HOLDOUT:
                 splits["val"] = chosen.queries
         if dataset.targets == BOXES:
             extra = dataset.splits[name].boxes.unlabelled
             splits["unlabelled"] = FileSet(extra, max_pixels=settings.max_pixels)
+            held = (chosen.query_split,)  # the annotations of the others stay unread
+    splits = {name: dataset.splits[name] for name in held if name in dataset.splits} | splits
     bare = {name: images.with_targets(None) for name, images in splits.items()}
+    notes = [f"This is a {dataset.kind}: its {dataset.targets} are not used here.", *notes]
     images = Dataset(dataset.kind, bare, notes, original=dataset, opened_from=dataset.opened_from)
     if dataset.targets == MASKS and isinstance(dataset.opened_from, str):
         images = with_class_folders(images, dataset.opened_from)
@@ -126,12 +132,17 @@ def _in_parts(dataset: Dataset, settings: DataSettings) -> Dataset:
 def with_open_source(settings: DataSettings) -> DataSettings:
     """`settings` with its source open, for a command that takes any images.
 
-    A source that is no set as it stands is left for `open_images` to read or to refuse.
+    A list of paths, or a source that cannot be opened, is left for `open_images`.
     """
-    if isinstance(settings.source, str | os.PathLike):
+    if not _is_path_list(settings.source):
         with contextlib.suppress(SelfsupError):
             return replace(settings, source=open_dataset(settings.source, settings, None))
     return settings
+
+
+def _is_path_list(source: Any) -> bool:
+    is_list = isinstance(source, list | tuple)
+    return is_list and all(isinstance(each, str | os.PathLike) for each in source)
 
 
 def open_splits(settings: DataSettings, targets: str = LABELS, supervised: bool = False) -> Splits:
@@ -169,8 +180,8 @@ def has_masks(settings: DataSettings) -> bool:
     if dataset.targets == LABELS or dataset.training_split is None:
         return False
     splits = choose_splits(dataset, None, settings)
-    outlined = dataset.targets == MASKS or splits.queries.boxes.has_masks
-    return outlined and bool(splits.bank) and bool(splits.queries)
+    has_shapes = dataset.targets == MASKS or splits.queries.boxes.has_masks
+    return has_shapes and bool(splits.bank) and bool(splits.queries)
 
 
 def all_files(dataset: Dataset) -> list[str]:
@@ -187,7 +198,7 @@ def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
     def tiled(images: ImageSet) -> ImageSet:
         return in_parts(images, settings.tile, [])
 
-    if isinstance(source, list | tuple) and all(isinstance(s, str | os.PathLike) for s in source):
+    if _is_path_list(source):
         if not source:
             raise SelfsupError("The list of images is empty.")
         if all(is_image_name(os.fspath(path)) for path in source):

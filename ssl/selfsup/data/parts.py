@@ -22,7 +22,7 @@ _ONE_IMAGE = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 
 
 def in_parts(images: ImageSet, tile: int | None, notes: list[str]) -> ImageSet:
-    """Every frame of each file, in tiles if `tile` is given. Or `images`, if each is one part."""
+    """Every frame of each file, cut into tiles if `tile` is given."""
     if tile is not None and (type(tile) is not int or tile < 1):
         raise SelfsupError(f"data.tile must be a number of pixels, not {tile!r}.")
     if not len(images) or (tile is None and not _has_stacks(images)):
@@ -47,13 +47,12 @@ def in_parts(images: ImageSet, tile: int | None, notes: list[str]) -> ImageSet:
 
 
 def _has_stacks(images: ImageSet) -> bool:
-    chosen = np.random.default_rng(0).choice(len(images), min(_SAMPLE, len(images)), False)
-    for index in chosen.tolist():
-        if not images.path(index).lower().endswith(_ONE_IMAGE):
-            part, own = images.origin(index)
+    """Whether a sample of the files has one that holds several images."""
+    for index in images.sample_indices(_SAMPLE):
+        if not (path := images.path(index)).lower().endswith(_ONE_IMAGE):
             with contextlib.suppress(UnreadableImage):
-                if (source := part.source(own)) is not None:
-                    with opened(source, part.path(own)) as raster:
+                if (source := images.source(index)) is not None:
+                    with opened(source, path) as raster:
                         if raster.frames > 1 or raster.others:
                             return True
     return False
@@ -61,11 +60,9 @@ def _has_stacks(images: ImageSet) -> bool:
 
 def _shape(images: ImageSet, index: int) -> tuple[int, int, int, int, int]:
     """Frames, height, width, whether a tile can be read alone, and the images left unread."""
-    part, own = images.origin(index)
-    source = part.source(own)
-    if source is None:
-        return 1, *part.size(own)[::-1], False, 0
-    with opened(source, part.path(own)) as raster:
+    if (source := images.source(index)) is None:
+        return 1, *images.size(index)[::-1], False, 0
+    with opened(source, images.path(index)) as raster:
         alone = raster.in_parts and raster.orientation == 1
         return raster.frames, *raster.size[::-1], alone, raster.others
 
@@ -78,10 +75,9 @@ class PartSet(ImageSet):
         self._grids = np.maximum(1, -(-shapes[:, 1:3] // (tile or 2**62)))
         counts = shapes[:, 0] * self._grids.prod(axis=1)
         self._starts = np.cumsum([0, *counts])
-        repeated = files.subset(np.repeat(np.arange(len(files)), counts))
-        self.targets = repeated.targets
-        own = np.repeat(np.arange(len(files)), counts) if files.groups is None else repeated.groups
-        self.groups, self.max_pixels = own, files.max_pixels
+        owners = np.repeat(np.arange(len(files)), counts)
+        self.targets, self.max_pixels = files.subset(owners).targets, files.max_pixels
+        self.groups = owners if files.groups is None else np.asarray(files.groups)[owners]
         self._last: tuple[tuple[int, int], Bands] | None = None
 
     def __len__(self) -> int:
@@ -109,30 +105,28 @@ class PartSet(ImageSet):
         file, _, box = self._find(index)
         height, width = self._shapes[file, 1:3].tolist()
         if not height:
-            return self._files.size(file)  # which says what is wrong with it
+            return self._files.size(file)  # raises the file's own error
         return len(range(width)[box[1]]), len(range(height)[box[0]])
 
     def is_plain(self, index: int) -> bool:
-        part, own = self._files.origin(self._find(index)[0])
-        return part.is_plain(own)
+        return self._files.is_plain(self._find(index)[0])
 
     def bands(self, index: int) -> Bands:
         file, frame, box = self._find(index)
         if box == WHOLE or self._shapes[file, 3]:
             return self._read(file, frame, box)
-        last = self._last  # a cache and a pack are filled in order, and so decode each file once
+        last = self._last  # caches and packs read tiles in order, so each file is decoded once
         if last is None or last[0] != (file, frame):
             last = self._last = (file, frame), self._read(file, frame, WHOLE)
         return dataclasses.replace(last[1], values=last[1].values[box].copy())
 
     def _read(self, file: int, frame: int, box: Box) -> Bands:
-        part, own = self._files.origin(file)
-        source = part.source(own)
-        if source is None:
-            return part.bands(own)
+        if (source := self._files.source(file)) is None:
+            return self._files.bands(file)
         # A file that is decoded whole is not kept open: it would hold on to its pixels.
         chosen = frame if self._shapes[file, 0] > 1 or self._shapes[file, 3] else None
-        return read_bands(source, self.max_pixels, name=part.path(own), frame=chosen, box=box)
+        name = self._files.path(file)
+        return read_bands(source, self.max_pixels, name=name, frame=chosen, box=box)
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
         return to_picture(self.bands(index))

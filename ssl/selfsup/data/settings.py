@@ -9,6 +9,11 @@ from typing import Any
 
 from selfsup.storage.pixel_format import PixelFormat
 
+_READING = (
+    *("encoding", "columns", "tile", "frame_interval", "ignore_index"),
+    *("max_pixels", "max_annotation_mb"),
+)
+
 
 @dataclass(frozen=True)
 class DataSettings:
@@ -21,8 +26,8 @@ class DataSettings:
         image_size: Side of the model's input. None follows the images, up to 224.
         crop_ratio: Share of the shorter side kept for evaluation. None: 0.875, or 1 up to 64 px.
         holdout: Share held out of a labelled set that has no validation split.
-        split_seed: Seed of that split and of label subsets. Apart from the run's, so that runs
-            with different seeds are scored on the same images.
+        split_seed: Seed of that split and of label subsets. It is not the run's seed, so that
+            runs with different seeds are scored on the same images.
         label_fraction: Share of the labelled training images that supervised training sees.
         cache_mb: Memory for decoded pixels on each machine. None: a quarter of it. 0: no cache.
         max_unreadable: Share of unreadable training images past which a run stops.
@@ -39,8 +44,8 @@ class DataSettings:
         ignore_index: The value in masks that is neither trained on nor scored.
         frame_interval: Seconds between the frames taken from a video. None: 1, where there are
             only videos.
-        pixels: The format that `channels`, `value_range`, `display` and the images settle on. It
-            is worked out, and not set in a config.
+        pixels: The format that follows from `channels`, `value_range`, `display` and the images.
+            It is worked out, and not set in a config.
     """
 
     source: Any = None
@@ -73,6 +78,11 @@ class DataSettings:
         check_arguments(cls, values, "data")
         return cls(**values)
 
+    @property
+    def reading(self) -> tuple[Any, ...]:
+        """The values that decide how a source is read."""
+        return tuple(getattr(self, key) for key in _READING)
+
     def plain(self) -> DataSettings:
         """These settings with the sources as the user gave them, and not opened."""
         return replace(self, source=unopened(self.source), val_source=unopened(self.val_source))
@@ -93,7 +103,7 @@ def is_same_path(first: Any, second: Any) -> bool:
 
 
 def absolute(source: Any) -> Any:
-    """A path or a pattern of shards as it reads from any folder. Anything else is left as it is."""
+    """Make a local path or a pattern of shards absolute. Any other source is left as it is."""
     if not isinstance(source, str | os.PathLike):
         return source
     path = os.path.expanduser(source)

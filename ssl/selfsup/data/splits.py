@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Splits:
     bank: ImageSet | None
     queries: ImageSet
     query_split: str
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
 
     def drawn(self) -> list[str] | None:
         """The paths of the hold-out, if one was drawn because the set has no split for it."""
@@ -74,7 +74,7 @@ def held_out_split(dataset: Dataset) -> str | None:
 def _has_targets(dataset: Dataset, name: str) -> bool:
     if name not in dataset.splits or not len(images := dataset.splits[name].annotated()):
         return False
-    # The test splits of COCO and VOC2012 list their images, but keep the objects secret.
+    # The test splits of COCO and VOC2012 list their images, but not the objects.
     if name == "test" and isinstance(images.targets, Boxes | Masks):
         return bool(images.targets.has_objects().any())
     return True
@@ -97,61 +97,62 @@ def _scored_on(other: Dataset, dataset: Dataset, settings: DataSettings) -> Spli
 
 
 def _split(dataset: Dataset, settings: DataSettings) -> Splits:
-    """The parts of one set. Its notes are taken last, since reading a lazy split adds to them."""
+    """The parts of one set."""
     notes: list[str] = []
-    pool, name = _pool(dataset), dataset.training_split
-    parts = None
-    if name is not None and dataset.splits[name].targets is not None:
-        parts = _with_targets(dataset, dataset.splits[name], pool, settings, notes)
-    parts = parts or _without_targets(dataset, pool, settings, notes)
-    return Splits(*parts, [*dataset.notes, *notes])
+    pool = _pool(dataset)
+    if dataset.targets == LABELS:
+        splits = _split_labels(dataset, pool, settings, notes)
+    else:
+        splits = _split_objects(dataset, pool, settings, notes)
+    # The set's notes are taken last, because reading a lazy split adds to them.
+    return replace(splits, notes=[*dataset.notes, *notes])
 
 
-_Parts = tuple[ImageSet, ImageSet | None, ImageSet, str]
-
-
-def _with_targets(
-    dataset: Dataset, own: ImageSet, pool: ImageSet, settings: DataSettings, notes: list[str]
-) -> _Parts | None:
-    """For a training split `own` that has targets: val, else test, else a drawn hold-out."""
-    for name in HELD_OUT:
-        if not _can_score(own, dataset, name, notes):
-            continue
-        queries = dataset.splits[name].annotated()
-        if dataset.targets == LABELS:
-            return pool, own, queries, name
-        # Annotation tools often list val images in train too, or name one folder for both.
-        if len(unseen := _without(own, queries, notes)):
-            return unseen, unseen.annotated(), queries, name
-        break
-    bank, queries = _hold_out(own.annotated(), settings, notes)
-    if dataset.targets != LABELS:  # they train even with nothing held out
-        return _without(own, queries, []), bank, queries, HOLDOUT
-    if not len(queries):
-        return None
-    extra = dataset.splits.get("unlabelled")
-    train = bank if extra is None else Chain([bank, _outside_groups(extra, queries)])
-    return train, bank, queries, HOLDOUT
-
-
-def _without_targets(
+def _split_objects(
     dataset: Dataset, pool: ImageSet, settings: DataSettings, notes: list[str]
-) -> _Parts:
-    """For an unlabelled pool: a labelled held-out split is divided into bank and queries."""
+) -> Splits:
+    """For boxes and masks: val, else test, else a drawn hold-out, which may be empty."""
+    if name := next((name for name in HELD_OUT if _can_score(pool, dataset, name, notes)), None):
+        queries = dataset.splits[name].annotated()
+        # Annotation tools often list val images in train too, or name one folder for both.
+        if len(train := _without(pool, queries, notes)):
+            return Splits(train, train.annotated(), queries, name)
+    bank, queries = _hold_out(pool.annotated(), settings, notes)
+    return Splits(_without(pool, queries, []), bank, queries, HOLDOUT)
+
+
+def _split_labels(
+    dataset: Dataset, pool: ImageSet, settings: DataSettings, notes: list[str]
+) -> Splits:
+    """For class labels or none: the first case that applies in the table of docs/data.md."""
+    own = dataset.splits.get(dataset.training_split or "")
     held = {name: dataset.splits[name] for name in HELD_OUT if name in dataset.splits}
+    if own is not None and own.labels is not None:
+        for name, queries in held.items():
+            if _can_score(own, dataset, name, notes):
+                return Splits(pool, own, queries, name)
+        bank, queries = _hold_out(own, settings, notes)
+        if len(queries):
+            extra = dataset.splits.get("unlabelled")
+            train = bank if extra is None else Chain([bank, _outside_groups(extra, queries)])
+            return Splits(train, bank, queries, HOLDOUT)
     for name, images in held.items():
-        if images.targets is not None and len((parts := _hold_out(images, settings, notes))[1]):
-            notes.append(f"The {name} split supplies both the kNN bank and the queries.")
-            return pool, *parts, HOLDOUT
+        if images.labels is not None:
+            bank, queries = _hold_out(images, settings, notes)
+            if len(queries):
+                notes.append(f"The {name} split supplies both the kNN bank and the queries.")
+                return Splits(pool, bank, queries, HOLDOUT)
     for name, images in held.items():
-        return pool, None, images.with_targets(None), name
+        return Splits(pool, None, images.with_targets(None), name)
     order = np.random.default_rng(settings.split_seed).permutation(len(pool))
-    return pool, None, pool.subset(np.sort(order[:_UNLABELLED_QUERIES])).with_targets(None), "train"
+    sample = pool.subset(np.sort(order[:_UNLABELLED_QUERIES]))
+    return Splits(pool, None, sample.with_targets(None), "train")
 
 
 def _pool(dataset: Dataset) -> ImageSet:
     """Everything in a set that may be trained on."""
-    names = (dataset.training_split, UNSPLIT, "unlabelled")
+    others = (UNSPLIT, "unlabelled") if dataset.targets == LABELS else ()
+    names = (dataset.training_split, *others)
     parts = [dataset.splits[name] for name in dataset.splits if name in names]
     if not parts and len(dataset.splits) == 1:
         raise SelfsupError(
@@ -214,9 +215,8 @@ def _without(pool: ImageSet, queries: ImageSet, notes: list[str]) -> ImageSet:
     real = set(map(os.path.realpath, paths))
     names = {path.rpartition("/")[2] for path in (*paths, *real)}
     keep = np.ones(len(pool), dtype=bool)
-    for index in range(len(pool)):
-        path = pool.path(index)
-        # `Name[3]` is a place in a user's source, and two such sources can share a name.
+    for index, path in enumerate(map(pool.path, range(len(pool)))):
+        # A user's source names its images like `Name[3]`. Equal names there are not one file.
         if path.rpartition("/")[2] in names and ("/" in path or os.path.exists(path)):
             keep[index] = os.path.realpath(path) not in real
     if keep.all():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ Report = dict[str, Any]
 
 
 def summarise(dataset: Dataset, settings: DataSettings) -> Report:
+    """The report whose keys docs/data.md lists."""
     report = _describe(dataset, settings)
     splits = dict(dataset.splits)
     if dataset.targets == BOXES:
@@ -41,19 +43,17 @@ def summarise(dataset: Dataset, settings: DataSettings) -> Report:
         raise SelfsupError(f"{dataset} has no images.")
     pixels = _pixel_format(splits, settings, report)
     found = audit.survey({name: images.in_format(pixels) for name, images in splits.items()})
-    starts = np.cumsum([0, *map(len, splits.values())])
-    rows = {name: np.arange(start, end) for name, start, end in zip(splits, starts, starts[1:])}
     report = {
         "path": str(dataset),
         "images": len(found.images),
         **report,
         "sizes": _sizes(found.sizes[found.readable]),
         "unreadable": [
-            {"path": found.images.path(row), "split": _split_of(row, rows), "reason": reason}
+            {"path": found.images.path(row), "split": found.splits[row], "reason": reason}
             for row, reason in found.unreadable.items()
         ],
-        **_repeats(found, splits, rows),
-        "leaks": _leaks(found, rows),
+        **_duplicates(found, splits),
+        "leaks": _leaks(found),
     }
     problems = report["problems"] = list(dict.fromkeys([*_problems(report), *report["problems"]]))
     report["notes"] = [note for note in dict.fromkeys(report["notes"]) if note not in problems]
@@ -82,14 +82,19 @@ def _describe(dataset: Dataset, settings: DataSettings) -> Report:
             own["per_class"] = dict(zip(images.classes, class_counts(images).tolist()))
     if dataset.targets != LABELS and "train" in counts:
         problems += _unlearned_classes({name: own["per_class"] for name, own in counts.items()})
-    labels = [images.labels for images in dataset.splits.values() if images.labels is not None]
+    details: Report = {}
+    if dataset.targets == BOXES:
+        details["format"] = dataset.kind.split()[0]
+        notes += _shared_files(dataset.splits)
+    elif dataset.targets == LABELS:
+        labels = (images.labels for images in dataset.splits.values())
+        details["multi_label"] = any(own is not None and own.ndim == 2 for own in labels)
     return {
         "layout": dataset.kind,
-        **({"format": dataset.kind.split()[0]} if dataset.targets == BOXES else {}),
         "classes": list(dataset.classes),
-        "multi_label": any(own.ndim == 2 for own in labels),
+        **details,
         "splits": counts,
-        "problems": [*problems, *_shared_groups(dict(dataset.splits))],
+        "problems": [*problems, *_shared_groups(dataset.splits)],
         "notes": [*dataset.notes, *notes],
         "files": dataset.used,
     }
@@ -128,7 +133,7 @@ def _count_pixels(masks: Masks, split: str, problems: list[str]) -> Report:
             counts += np.bincount(masks.mask(row).ravel() + 1, minlength=len(counts))
         except SelfsupError as error:
             if not isinstance(error, UnreadableImage) or error.path != masks.paths[row]:
-                problems.append(str(error))  # unreadable images are listed apart
+                problems.append(str(error))  # unreadable images have their own key
     bare = [path for path, source in zip(masks.paths, masks.sources) if source is None]
     if rows or split != "test":  # a test split often comes without them
         problems += [f"{path} has no mask." for path in bare]
@@ -191,7 +196,16 @@ def _pixel_format(
     return pixels
 
 
-def _shared_groups(splits: dict[str, ImageSet]) -> list[str]:
+def _shared_files(splits: Mapping[str, ImageSet]) -> list[str]:
+    trained = set(splits["train"].paths() if "train" in splits else ())
+    return [
+        f"{len(shared)} images are in both train and {name}, such as {min(shared)}."
+        for name in HELD_OUT
+        if name in splits and (shared := trained.intersection(splits[name].paths()))
+    ]
+
+
+def _shared_groups(splits: Mapping[str, ImageSet]) -> list[str]:
     train, problems = splits.get("train"), []
     for name, held in splits.items():
         if train is None or train.groups is None or held.groups is None or name not in HELD_OUT:
@@ -204,10 +218,6 @@ def _shared_groups(splits: dict[str, ImageSet]) -> list[str]:
     return problems
 
 
-def _split_of(row: int, rows: dict[str, np.ndarray]) -> str:
-    return next(name for name, own in rows.items() if len(own) and row <= own[-1])
-
-
 def _sizes(sizes: np.ndarray) -> dict[str, list[int]]:
     if not len(sizes):
         return {}
@@ -215,13 +225,13 @@ def _sizes(sizes: np.ndarray) -> dict[str, list[int]]:
     return {"smallest": by_area[0], "median": by_area[len(by_area) // 2], "largest": by_area[-1]}
 
 
-def _repeats(
-    found: audit.Survey, splits: dict[str, ImageSet], rows: dict[str, np.ndarray]
-) -> dict[str, list[list[str]]]:
+def _duplicates(found: audit.Survey, splits: dict[str, ImageSet]) -> Report:
+    starts = {name: found.splits.index(name) for name in splits}
+
     def label(row: int) -> bytes | None:
-        name = _split_of(row, rows)
+        name = found.splits[row]
         labels = splits[name].labels
-        return None if labels is None else labels[row - rows[name][0]].tobytes()
+        return None if labels is None else labels[row - starts[name]].tobytes()
 
     groups = [group.tolist() for group in audit.duplicates(found)]
     conflicts = [group for group in groups if len(set(map(label, group)) - {None}) > 1]
@@ -231,21 +241,12 @@ def _repeats(
     }
 
 
-def _leaks(found: audit.Survey, rows: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-    trained = [own for name, own in rows.items() if name not in HELD_OUT]
-    held = [own for name, own in rows.items() if name in HELD_OUT]
-    if not trained or not held:
-        return []
+def _leaks(found: audit.Survey) -> list[Report]:
+    is_held = np.array([name in HELD_OUT for name in found.splits])
+    path = found.images.path
     return [
-        {
-            "path": found.images.path(row),
-            "split": _split_of(row, rows),
-            "train": found.images.path(twin),
-            "identical": identical,
-        }
-        for row, twin, identical in audit.leaks(
-            found, np.concatenate(trained), np.concatenate(held)
-        )
+        {"path": path(row), "split": found.splits[row], "train": path(twin), "identical": identical}
+        for row, twin, identical in audit.leaks(found, is_held)
     ]
 
 

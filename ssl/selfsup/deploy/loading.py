@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.console import warn_once
-from selfsup.data.formats import fitted
+from selfsup.data.dataset import BOXES, Dataset
+from selfsup.data.formats import fitted, keeps_format
+from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
+from selfsup.data.splits import held_out_split
 from selfsup.deploy.onnx_model import OnnxModel
 from selfsup.errors import SelfsupError
 from selfsup.ops.device import pick_device
@@ -42,13 +45,22 @@ def open_for(
     model = open_model(weights, device, image_size)
     model.data = dataclasses.replace(data, pixels=model.preprocessing.pixels)
     try:
-        images = model.open(data.source)
+        images = _images_to_fit(model, data)
     except SelfsupError:  # the task may read more kinds of source, and else says what is wrong
         if data.channels is not None or data.value_range is not None:
             raise
         return model
     model.use(fitted(model.preprocessing, images, data))
     return model
+
+
+def _images_to_fit(model: LoadedModel, data: DataSettings) -> ImageSet:
+    """Every image, or only the held-out ones if the format cannot change: COCO's train is slow."""
+    dataset = data.source
+    is_boxes = isinstance(dataset, Dataset) and dataset.targets == BOXES
+    if is_boxes and keeps_format(model.preprocessing, data) and (name := held_out_split(dataset)):
+        return dataset.splits[name]
+    return model.open(dataset)
 
 
 def load_deployed(weights: str | Path, backbone_only: bool = False) -> Any:

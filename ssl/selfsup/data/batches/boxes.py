@@ -12,11 +12,10 @@ import torch
 from selfsup.console import logger
 from selfsup.data import geometry
 from selfsup.data.batches.base import BatchSet, Moment
-from selfsup.data.batches.pictures import verify
+from selfsup.data.batches.pictures import first_readable, verify
 from selfsup.data.dataset import BOXES
 from selfsup.data.formats import with_format
 from selfsup.data.opening import images_to_learn
-from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets import shapes
 from selfsup.data.targets.boxes import LabelledImage, require_polygons
@@ -92,7 +91,7 @@ class DetectionDataset(BatchSet):
         samples = [self._sample(int(index), moment, skipped) for index in indices]
         sizes = [picture.shape[:2] for picture, _ in samples]
         height, width = np.max(sizes, axis=0).tolist()
-        # The detector pads on to its own divisor, and refills the padding with its own mean.
+        # The detector pads further, to its size divisor, and fills all padding with its mean.
         stacked = np.stack([geometry.pad(p, (height, width), self._padding) for p, _ in samples])
         batch = {
             "inputs": torch.from_numpy(stacked).permute(0, 3, 1, 2),
@@ -106,27 +105,23 @@ class DetectionDataset(BatchSet):
     ) -> tuple[np.ndarray, dict[str, torch.Tensor]]:
         generator = np.random.default_rng([moment.seed, moment.epoch, index])
         side = max(1, round(self.image_size * generator.uniform(*self.scales)))
-        mirrored, upended = generator.random(2) < self.flips
-        for step in range(len(self)):
-            place = (index + step) % len(self)
-            image = self.boxes.images[place]
+        mirrored, upside_down = generator.random(2) < self.flips
+
+        def load(row: int) -> tuple[LabelledImage, np.ndarray]:
+            image = self.boxes.images[row]
             shorter = math.ceil(side * min(image.size) / max(*image.size, 1))
-            try:
-                picture = self.images.load(place, shorter or None)
-                break
-            except UnreadableImage as error:
-                if step == len(self) - 1:
-                    raise
-                skipped.append((str(error.path), error.reason))
+            return image, self.images.load(row, shorter or None)
+
+        image, picture = first_readable(load, index, len(self), skipped)
         width, height = geometry.fitted_size(image.size, side)
-        steps = np.s_[:: -1 if upended else 1, :: -1 if mirrored else 1]
+        steps = np.s_[:: -1 if upside_down else 1, :: -1 if mirrored else 1]
         picture = geometry.resize(picture, (height, width))[steps]
 
         limits = np.array([width, height] * 2)
         boxes = (image.boxes * limits / (image.size * 2)).clip(0, limits).astype(np.float32)
         if mirrored:
             boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
-        if upended:
+        if upside_down:
             boxes[:, [1, 3]] = height - boxes[:, [3, 1]]
         wanted = ~image.crowd if self.difficult else image.counted
         rows = np.flatnonzero(wanted & (boxes[:, 2:] - boxes[:, :2] > 0.01).all(1))

@@ -8,7 +8,7 @@ from typing import Any
 
 from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.data.dataset import match_classes
-from selfsup.data.opening import resolve_settings, supervised_splits
+from selfsup.data.opening import open_dataset, resolve_settings, supervised_splits
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.registry import DATASETS
@@ -31,7 +31,8 @@ class HeldOutImages(EvaluationSet):
     ) -> None:
         data = data or DataSettings()
         if source is not None:
-            data = dataclasses.replace(data, source=source, val_source=None)
+            data = dataclasses.replace(data, val_source=None)
+            data = dataclasses.replace(data, source=open_dataset(source, data))
         if preprocessing is None:
             sizes = resolve_settings(data)
             preprocessing = Preprocessing().at(sizes.image_size, sizes.crop_ratio)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,16 @@ import torch
 from selfsup.console import logger
 from selfsup.data import geometry
 from selfsup.data.batches.base import BatchSet, Moment
+from selfsup.data.batches.pictures import first_readable
 from selfsup.data.dataset import MASKS
 from selfsup.data.opening import images_to_learn
-from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.data.targets.legend import IGNORED
 from selfsup.errors import SelfsupError
 from selfsup.registry import DATASETS
 
 _SHORTEST_EPOCH = 128  # crops
-_SMALLEST_HALF = 128  # pixels
+_SMALLEST_HALF = 128  # the least side of a half-size crop, in pixels
 _KEPT_MB = 512  # of decoded images in each process that loads, unless data.cache_mb is lower
 _DETAIL = 0.95  # the IoU that every class must keep when masks are shrunk and enlarged again
 
@@ -30,12 +31,12 @@ class SegmentationDataset(BatchSet):
     """Square crops of the training split. An epoch covers each image about once.
 
     Args:
-        scale: What images are resized by, in training and ever after: a factor, or `fit` to
+        scale: What images are resized by, in training and in inference: a factor, or `fit` to
             shrink each to `data.image_size`. None: `fit` if the masks lose nothing by it, else 1.
         small_crops: The share of the run, from its start, whose crops have half the side.
         zoom: Range of a further random factor, for every other crop.
         flip: Probability of a left-right flip.
-        turns: Also turn by quarters, for pictures that have no top.
+        turns: Also rotate by multiples of 90 degrees, for aerial and microscope images.
         jitter: Largest relative change of brightness, and of contrast.
     """
 
@@ -70,15 +71,16 @@ class SegmentationDataset(BatchSet):
             )
         sizes = self.masks.sizes()
         if scale is None:
-            scale = 1.0 if data.tile or not self._gains_by_fitting(sizes) else geometry.FIT
+            scale = 1.0 if data.tile or not self._can_shrink(sizes) else geometry.FIT
         self.scale = geometry.checked_scale(scale)
         seen = np.array([geometry.scaled(size, self._factor(size)) for size in sizes])
-        self.side = min(self.image_size, -(-int(np.median(seen.min(1))) // 32) * 32)
+        self.side = min(self.image_size, geometry.round_up(int(np.median(seen.min(1))), 32))
         crops = np.maximum(1, np.rint(seen.prod(1) / self.side**2)).astype(int)
-        crops *= -(-_SHORTEST_EPOCH // crops.sum())
+        crops *= math.ceil(_SHORTEST_EPOCH / crops.sum())
         self._owners = np.repeat(np.arange(len(images)), crops)
         self._kept: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._room = 2**20 * min(_KEPT_MB, _KEPT_MB if data.cache_mb is None else data.cache_mb)
+        megabytes = _KEPT_MB if data.cache_mb is None else min(_KEPT_MB, data.cache_mb)
+        self._free_bytes = 2**20 * megabytes
         how = f"shrunk to {self.image_size} px" if self.scale == geometry.FIT else f"at {scale:g}x"
         logger.info(
             f"Training on {len(images):,} images with masks of {len(images.classes)} classes, "
@@ -88,7 +90,7 @@ class SegmentationDataset(BatchSet):
     def _factor(self, size: geometry.Size) -> float:
         return geometry.factor(self.scale, size, self.image_size)
 
-    def _gains_by_fitting(self, sizes: Sequence[geometry.Size]) -> bool:
+    def _can_shrink(self, sizes: Sequence[geometry.Size]) -> bool:
         """Whether images exceed the window, and masks hold no detail that shrinking would lose."""
         if np.median(np.max(sizes, 1)) <= self.image_size:
             return False
@@ -123,28 +125,21 @@ class SegmentationDataset(BatchSet):
         crops = []
         for index in indices:
             generator = np.random.default_rng([moment.seed, moment.epoch, index])
-            crops.append(self._crop(*self._load(self._owners[index], skipped), side, generator))
+            pair = first_readable(self._load, self._owners[index], len(self.images), skipped)
+            crops.append(self._crop(*pair, side, generator))
         pictures, masks = (torch.from_numpy(np.stack(column)) for column in zip(*crops))
         batch = {"inputs": pictures.permute(0, 3, 1, 2), "labels": masks}
         return {**batch, "skipped": skipped} if skipped else batch
 
-    def _load(self, first: int, skipped: list[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
-        """That picture and mask at the model's scale, or the next that can be read."""
-        for step in range(len(self.images)):
-            row = (first + step) % len(self.images)
-            if row in self._kept:
-                return self._kept[row]
-            try:
-                picture, mask = self.images.load(row), self.masks.mask(row)
-                break
-            except UnreadableImage as error:
-                if step == len(self.images) - 1:
-                    raise
-                skipped.append((str(error.path), error.reason))
+    def _load(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """A picture and its mask, at the model's scale."""
+        if row in self._kept:
+            return self._kept[row]
+        picture, mask = self.images.load(row), self.masks.mask(row)
         size = geometry.scaled(mask.shape, self._factor(mask.shape))
         pair = geometry.resize_sharply(picture, size), geometry.resize_mask(mask, size)
-        if (needed := pair[0].nbytes + pair[1].nbytes) <= self._room:
-            self._kept[row], self._room = pair, self._room - needed
+        if (needed := pair[0].nbytes + pair[1].nbytes) <= self._free_bytes:
+            self._kept[row], self._free_bytes = pair, self._free_bytes - needed
         return pair
 
     def _crop(
@@ -175,6 +170,6 @@ class SegmentationDataset(BatchSet):
 
 
 def _start(length: int, part: int, generator: np.random.Generator) -> int:
-    """Drawn past both ends and moved back inside, or the rim would hardly ever be seen."""
+    """Where a crop starts. It is drawn past both ends and clipped, so that edges are seen too."""
     drawn = generator.integers(-(part // 4), length - part + part // 4 + 1)
     return int(np.clip(drawn, 0, length - part))

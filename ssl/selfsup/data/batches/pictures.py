@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from selfsup.console import progress
 from selfsup.data.batches.base import BatchSet, Moment
@@ -13,6 +13,8 @@ from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.targets.boxes import Boxes
 from selfsup.data.targets.masks import Masks
 from selfsup.errors import SelfsupError
+
+T = TypeVar("T")
 
 _BATCH_PIXELS = 2**24
 
@@ -47,6 +49,18 @@ class Pictures(BatchSet):
                 for key, value in zip(("inputs", "labels", "index"), found):
                     batch[key].append(value)
         return batch
+
+
+def first_readable(
+    load: Callable[[int], T], start: int, count: int, skipped: list[tuple[str, str]]
+) -> T:
+    """`load(start)`, or else the next of `count` images that is readable. Adds to `skipped`."""
+    for step in range(count - 1):
+        try:
+            return load((start + step) % count)
+        except UnreadableImage as error:
+            skipped.append((str(error.path), error.reason))
+    return load((start - 1) % count)
 
 
 def verify(images: ImageSet, skip_unreadable: bool = True) -> None:

@@ -143,7 +143,7 @@ def _with_one_label(images: ImageSet) -> ImageSet:
     flags = images.labels
     if flags is None or flags.ndim == 1 or (np.abs(flags).sum(axis=1) != 1).any():
         return images
-    return images.relabelled(flags.argmax(axis=1), images.classes)
+    return images.relabelled(np.argmax(flags, 1), images.classes)
 
 
 def _open_tables(root: str, settings: DataSettings) -> list[_TableFile]:

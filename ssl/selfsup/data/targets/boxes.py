@@ -83,7 +83,7 @@ class LabelledImage:
         return ~(self.crowd | self.difficult)
 
     def size_problem(self, shown: tuple[int, int]) -> str | None:
-        """Boxes refer to the picture as a viewer shows it. At another size they land elsewhere."""
+        """A message if the annotated size is not the `shown` one, which would misplace boxes."""
         if shown == self.size or min(*shown, *self.size) == 0:
             return None
         remedy = "Correct the annotation, or restore the image that was labelled."
@@ -179,7 +179,7 @@ def require_polygons(images: Sequence[LabelledImage], name: str) -> None:
 
 
 def class_name(written: str) -> str:
-    """A name without differences that nobody sees, since classes are matched by name."""
+    """Normalise whitespace, control characters and accents, since classes are matched by name."""
     visible = (" " if unicodedata.category(c) == "Cc" else c for c in written)
     return unicodedata.normalize("NFC", " ".join("".join(visible).split()))
 

@@ -17,7 +17,8 @@ from selfsup.console import logger, warn_once
 from selfsup.data.geometry import to_xywh
 from selfsup.data.readers.boxes import coco
 from selfsup.data.readers.texts import Texts
-from selfsup.data.targets import shapes as masks
+from selfsup.data.settings import DataSettings
+from selfsup.data.targets import shapes
 from selfsup.data.targets.boxes import Boxes
 from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
@@ -32,13 +33,13 @@ class Detections:
         scores: (K,).
         labels: (K,) class indices, from 0.
         masks: One COCO run-length code for each box, or None from a detector without masks.
-        areas: What COCO's size ranges go by, if not the boxes' areas.
+        areas: The areas for COCO's small, medium and large. None: those of the boxes.
     """
 
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
-    masks: Sequence[masks.Rle] | None = None
+    masks: Sequence[shapes.Rle] | None = None
     areas: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -94,8 +95,8 @@ def in_original_pixels(
     result: dict[str, Any] = {"boxes": boxes[rows], "scores": found["scores"][rows]}
     result["labels"] = found["labels"][rows].astype(np.int64)
     if "masks" in found:
-        shapes = found["masks"]
-        result["masks"] = [masks.paste_probabilities(shapes[i], boxes[i], size) for i in rows]
+        grids = found["masks"]
+        result["masks"] = [shapes.paste_probabilities(grids[i], boxes[i], size) for i in rows]
     return result
 
 
@@ -130,7 +131,7 @@ def write_results(path: str | Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 class _ImageIndex:
-    """Finds the image that a record speaks of: by its `file_name` if it has one, else by id."""
+    """Finds the image of a record: by its `file_name` if it has one, else by id."""
 
     def __init__(self, truth: Boxes) -> None:
         self.truth = truth
@@ -149,31 +150,34 @@ class _ImageIndex:
                 )
             return self.by_id[image_id]
         name = str(record["file_name"]).replace("\\", "/")
-        fits = self.by_name.get(name.rsplit("/", 1)[-1], [])
-        exact = [i for i in fits if f"/{self.truth.paths[i]}".endswith(f"/{name}")]
+        same_name = self.by_name.get(name.rsplit("/", 1)[-1], [])
+        exact = [i for i in same_name if f"/{self.truth.paths[i]}".endswith(f"/{name}")]
         if len(exact) == 1:
             return exact[0]
         own = self.by_id.get(coco.identifier(record.get("image_id", "")))
-        if own in (exact or fits):
+        if own in (exact or same_name):
             return own
         if len(exact) > 1:
             raise ValueError(f"several images are named {name}; give the right image_id")
-        return fits[0] if fits and "/" not in name else None
+        return None
 
 
-def read_results(path: str | Path, truth: Boxes, limit_mb: float = 4096) -> list[Detections]:
+def read_results(
+    path: str | Path, truth: Boxes, settings: DataSettings | None = None
+) -> list[Detections]:
     """A COCO results file as one `Detections` for each image of `truth`."""
     path = Path(path)
-    content = Texts(limit_mb).json(path)
-    if isinstance(content, dict) and "annotations" in content:
-        content = content["annotations"]
+    content = Texts.of(settings or DataSettings()).json(path)
     if not isinstance(content, list):
-        raise SelfsupError(f"{path} must hold a list of {{image_id, category_id, bbox, score}}.")
+        raise SelfsupError(
+            f"{path} must hold a list of {{image_id, category_id, bbox, score}}. If that list is "
+            "under a key such as 'annotations', save it on its own."
+        )
     locate = _ImageIndex(truth)
     by_id: dict[int | str, int] = {n: index for index, n in enumerate(truth.category_ids)}
     by_name = {name: index for index, name in enumerate(truth.classes)}
     rows: list[list[tuple[Any, ...]]] = [[] for _ in truth.images]
-    strays: dict[str, list[Any]] = {"images": [], "categories": []}
+    unknown: dict[str, list[Any]] = {"images": [], "categories": []}
 
     def parse(record: dict[str, Any]) -> None:
         index, category = locate(record), coco.identifier(record["category_id"])
@@ -182,26 +186,26 @@ def read_results(path: str | Path, truth: Boxes, limit_mb: float = 4096) -> list
             label = by_name.get(category := str(record["category_name"]))
         if index is None or label is None:
             kind = "images" if index is None else "categories"
-            strays[kind].append(record["file_name"] if index is None else category)
+            unknown[kind].append(record["file_name"] if index is None else category)
             return
         size = truth.images[index].size
-        mask = masks.parse(record.get("segmentation"), size)
+        mask = shapes.parse(record.get("segmentation"), size)
         box = (
-            masks.bounds(mask) if mask and not record.get("bbox") else coco.corners(record["bbox"])
+            shapes.bounds(mask) if mask and not record.get("bbox") else coco.corners(record["bbox"])
         )
         score = float(record["score"])
         if not math.isfinite(sum(box) + score):
             raise ValueError("bbox and score must be finite numbers")
-        rows[index].append((box, score, label, mask and masks.to_rle(mask, np.array(box), size)))
+        rows[index].append((box, score, label, mask and shapes.to_rle(mask, np.array(box), size)))
 
     coco.each(path, "predictions", content, parse)
-    for kind, names in strays.items():
+    for kind, names in unknown.items():
         text = f"{len(names)} predictions in {path} are for {kind} that {truth.name} does not have"
         if names and not any(rows):
             raise SelfsupError(f"{text}, such as {names[0]!r}. Check the ground truth and --split.")
         if names:
             warn_once(f"{text}, such as {names[0]!r}. They are left out.")
-    with_masks = [row[3] is not None for found in rows for row in found]
+    with_masks = [mask is not None for found in rows for *_, mask in found]
     if any(with_masks) and not all(with_masks):
         warn_once(f"Only some predictions in {path} have a segmentation, so masks are not scored.")
     masked = bool(with_masks) and all(with_masks)
@@ -209,13 +213,15 @@ def read_results(path: str | Path, truth: Boxes, limit_mb: float = 4096) -> list
     boxless = masked and not content[0].get("bbox")
     if 0 < 2 * sum(map(bool, rows)) < len(rows):
         logger.info(f"Only {sum(map(bool, rows))} of the {len(rows)} images have predictions.")
-    return [
-        Detections(
-            np.array([row[0] for row in found], np.float64).reshape(-1, 4),
-            np.array([row[1] for row in found], np.float64),
-            np.array([row[2] for row in found], np.int64),
-            [row[3] for row in found] if masked else None,
-            np.array([masks.area(row[3]) for row in found], np.float64) if boxless else None,
-        )
-        for found in rows
-    ]
+    return [_stacked(found, masked, boxless) for found in rows]
+
+
+def _stacked(rows: list[tuple[Any, ...]], masked: bool, boxless: bool) -> Detections:
+    boxes, scores, labels, masks = ([row[column] for row in rows] for column in range(4))
+    return Detections(
+        np.array(boxes, np.float64).reshape(-1, 4),
+        np.array(scores, np.float64),
+        np.array(labels, np.int64),
+        masks if masked else None,
+        np.array(list(map(shapes.area, masks)), np.float64) if boxless else None,
+    )

@@ -42,11 +42,10 @@ def flag_table(sets: Sequence[Sequence[int]], ids: np.ndarray, classes: int) -> 
     return TagSets(rows).take(ids)
 
 
-class TagSets(np.lib.mixins.NDArrayOperatorsMixin):
-    """Stands in for an (N, C) array of 1 and 0, and stores only the ones.
+class TagSets:
+    """A large (N, C) table of 1 and 0 that stores only the ones.
 
-    Indexing gives plain rows. `take` stays sparse while the result is large. Anything else fills
-    the whole array in, so it is for held-out parts.
+    Indexing it gives the chosen rows as an array. `np.asarray` and `==` expand all of it.
     """
 
     ndim, dtype = 2, np.dtype(np.int8)
@@ -57,13 +56,12 @@ class TagSets(np.lib.mixins.NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        if isinstance(index, tuple):
-            return np.asarray(self)[index]
+    def __getitem__(self, index: int | slice | np.ndarray) -> np.ndarray:
         chosen = self.rows[index].toarray()
         return chosen[0] if isinstance(index, int | np.integer) else chosen
 
     def take(self, indices: np.ndarray, axis: int = 0) -> TagSets | np.ndarray:
+        """These rows, which stay sparse if they are still many."""
         chosen = self.rows[indices]
         return TagSets(chosen) if np.prod(chosen.shape) > _MOST_FLAGS else chosen.toarray()
 
@@ -75,16 +73,13 @@ class TagSets(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.rows.toarray().astype(dtype or self.dtype, copy=False)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return getattr(ufunc, method)(*map(np.asarray, inputs), **options)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return getattr(np.asarray(self), name)
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other
 
 
 def present(labels: np.ndarray | TagSets) -> tuple[np.ndarray, np.ndarray]:
-    """The image and the class of each 1 in a table of flags."""
+    """The image and the class of each label that is given, in the order of the images."""
+    if labels.ndim == 1:
+        return np.arange(len(labels)), np.asarray(labels)
     rows, classes = (labels.rows if isinstance(labels, TagSets) else labels == 1).nonzero()
     return rows, classes

@@ -14,10 +14,6 @@ IGNORED = -1
 _UNKNOWN = -2
 
 
-class UnknownValues(SelfsupError):
-    """A mask holds values that stand for no class."""
-
-
 @dataclass(frozen=True)
 class Legend:
     """Turns mask files into class indices.
@@ -54,7 +50,7 @@ class Legend:
         if mask.min() == _UNKNOWN:
             odd = np.unique(values[mask == _UNKNOWN])[:5].tolist()
             shown = ", ".join(map(hex_colour if self.coloured or stored.coloured else str, odd))
-            raise UnknownValues(
+            raise SelfsupError(
                 f"{path} holds values of no class: {shown}. The classes come from {self.origin}. "
                 "List every class in classes.txt, the background too, or set data.ignore_index. "
                 "Masks must be saved without smoothing or JPEG compression."
@@ -63,7 +59,7 @@ class Legend:
 
 
 def voc_colours(count: int) -> np.ndarray:
-    """(count, 3) uint8: the palette of PASCAL VOC, which deals an index's bits out to R, G, B."""
+    """(count, 3) uint8: the palette of PASCAL VOC, made from the bits of each index."""
     index, colours = np.arange(count)[:, None], np.zeros((count, 3), np.uint8)
     for level in range(8):
         colours |= ((index >> 3 * level + np.arange(3) & 1) << 7 - level).astype(np.uint8)

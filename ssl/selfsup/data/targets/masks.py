@@ -55,7 +55,7 @@ class Masks:
         return replace(self, paths=paths, sources=sources)  # type: ignore[arg-type]
 
     def has_objects(self) -> np.ndarray:
-        """Which images have something to find. A mask file is taken to, without reading it."""
+        """Which images have something to find. Every mask file counts, unread."""
         drawn = (s.counted.any() if isinstance(s, LabelledImage) else s for s in self.sources)
         return np.array(list(map(bool, drawn)), bool)
 
@@ -109,7 +109,7 @@ class Masks:
             )
 
     def _drawn(self, image: LabelledImage, size: tuple[int, int]) -> np.ndarray:
-        """Small objects lie over large ones. A crowd has its class, as any other pixels do."""
+        """Small objects are drawn over large ones. A crowd is drawn like any other object."""
         mask = np.zeros(size[::-1], np.int16)
         for row in np.argsort(-image.areas, kind="stable").tolist():
             inside = shapes.decode(shapes.to_rle(image.masks[row], image.boxes[row], size))
@@ -128,7 +128,7 @@ class Masks:
         if unknown := [name for name in self.classes if places.get(name, IGNORED) == IGNORED]:
             raise SelfsupError(
                 f"{self.name} has classes that the model lacks: {', '.join(unknown[:8])}. The "
-                f"model has {', '.join(classes[:30])}. Name them alike in classes.txt."
+                f"model has {', '.join(classes[:30])}. Use the same names in classes.txt."
             )
         moved = [*(places[name] for name in self.classes), IGNORED]
         codes = {value: moved[place] for value, place in self.legend.codes.items()}

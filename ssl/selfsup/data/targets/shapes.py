@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from hotcoco import mask
 
 Rle = dict[str, Any]
 
@@ -14,8 +15,6 @@ def parse(segmentation: Any, size: tuple[int, int]) -> list[np.ndarray] | Rle | 
     if not segmentation:
         return None
     if isinstance(segmentation, dict):
-        from hotcoco import mask
-
         height, width = map(int, segmentation["size"])
         if min(size) > 0 and (width, height) != size:
             raise ValueError(f"the mask is {width}x{height} but its image is {size[0]}x{size[1]}")
@@ -26,7 +25,7 @@ def parse(segmentation: Any, size: tuple[int, int]) -> list[np.ndarray] | Rle | 
         raise ValueError("segmentation must be a list of polygons or a run-length code")
     rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
     polygons = [np.array(ring, np.float64).ravel() for ring in rings]
-    # Rasterising walks along each edge, so a wild coordinate would take gigabytes.
+    # Rasterising walks along each edge, so a huge coordinate would take gigabytes.
     reach = 10 * max(*size, 10_000)
     if any(len(ring) % 2 or not (np.abs(ring) < reach).all() for ring in polygons):
         raise ValueError("a polygon must be x, y pairs of pixel coordinates")
@@ -35,8 +34,6 @@ def parse(segmentation: Any, size: tuple[int, int]) -> list[np.ndarray] | Rle | 
 
 def bounds(shape: list[np.ndarray] | Rle) -> tuple[float, float, float, float]:
     if isinstance(shape, dict):
-        from hotcoco import mask
-
         x, y, width, height = mask.to_bbox(shape).tolist()
         return x, y, x + width, y + height
     points = np.concatenate(shape).reshape(-1, 2)
@@ -51,8 +48,6 @@ def _as_text(code: Rle) -> Rle:
 
 def to_rle(shape: list[np.ndarray] | Rle | None, box: np.ndarray, size: tuple[int, int]) -> Rle:
     """An object's mask as RLE. An object that has none fills its box."""
-    from hotcoco import mask
-
     if isinstance(shape, dict):
         return shape
     rings = shape or [box[[0, 1, 2, 1, 2, 3, 0, 3]]]
@@ -61,24 +56,18 @@ def to_rle(shape: list[np.ndarray] | Rle | None, box: np.ndarray, size: tuple[in
 
 def decode(code: Rle) -> np.ndarray:
     """(H, W) uint8, 1 inside."""
-    from hotcoco import mask
-
     return mask.decode(code)
 
 
 def area(code: Rle) -> int:
-    from hotcoco import mask
-
     return int(mask.area(code))
 
 
 def paste(patch: np.ndarray, left: int, top: int, size: tuple[int, int]) -> Rle:
-    """The RLE of a (width, height) image that is empty but for `patch`, which lies inside it.
+    """The RLE of a (width, height) image that is empty except for `patch`.
 
     The whole image is never allocated: it may be a gigapixel one with thousands of objects.
     """
-    from hotcoco import mask
-
     width, height = size
     framed = np.zeros((patch.shape[1], patch.shape[0] + 2), bool)
     framed[:, 1:-1] = patch.T

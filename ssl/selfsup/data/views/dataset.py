@@ -43,7 +43,7 @@ class ViewDataset(BatchSet):
         progressive: Start with smaller views: the arguments of `Progressive`, or its `start`.
         min_side: The shorter side down to which images may be shrunk when decoded or cached.
             None: only as far as even the smallest crop loses no detail.
-        indexed: Also give `indices`, the place in the set of each image that was really used.
+        indexed: Also give `indices`, the index of each image, or of its replacement if unreadable.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class ViewDataset(BatchSet):
         self._scales_each = decodes and large and images.pixels.is_rgb
         if not decodes:
             side = min(side, self.min_side or side)
-        self._stacks = side <= _SMALL_SIDE  # copying a larger image costs more than a call for it
+        self._stacks = side <= _SMALL_SIDE  # larger images are faster one by one than copied
         self._at_once = 1 if self._scales_each else max(1, _PIXELS_AT_ONCE // side**2)
         if getattr(self.images, "shard", None) is not None:  # nothing is decoded
             self._at_once = max(self._at_once, _MAPPED_AT_ONCE)

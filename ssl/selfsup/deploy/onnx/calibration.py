@@ -9,7 +9,7 @@ import numpy as np
 
 from selfsup.console import progress, warn_once
 from selfsup.data.images import ImageSet
-from selfsup.data.opening import open_images, open_splits
+from selfsup.data.opening import open_images, open_splits, with_open_source
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.deploy.samples import sample_pictures
@@ -21,10 +21,9 @@ from selfsup.tasks.ports import INPUT
 
 def training_images(source: str | Path, settings: DataSettings | None = None) -> ImageSet:
     """The images to calibrate on. Those that a set is validated on are left out."""
+    settings = with_open_source(settings or DataSettings(str(source)))
     everything = open_images(str(source), settings)
-    if len(everything) == 1:
-        return everything
-    return open_splits(settings or DataSettings(str(source))).train
+    return everything if len(everything) == 1 else open_splits(settings).train
 
 
 class Calibration:

@@ -54,7 +54,7 @@ def uncertainty(
     if labels.ndim == 1:
         columns, classes = [labels], len(np.unique(labels))
     else:
-        columns, classes = list(labels.T), int((labels == 1).any(0).sum())
+        columns, classes = list(np.transpose(labels)), int((labels == 1).any(0).sum())
     columns = [column for column in columns if len(np.unique(column[column >= 0])) > 1]
     if not columns or len(labels) < labels_a_class * classes:
         return None

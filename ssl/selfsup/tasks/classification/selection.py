@@ -17,7 +17,7 @@ from selfsup.data.dataset import HELD_OUT
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.opening import open_dataset
 from selfsup.data.pixels.decode import UnreadableImage
-from selfsup.data.settings import DataSettings
+from selfsup.data.settings import DataSettings, unopened
 from selfsup.errors import SelfsupError
 from selfsup.tasks.classification.cover import Reduction, closeness, cover, uncertainty
 from selfsup.tasks.classification.pool_features import PoolFeatures, places_in
@@ -92,8 +92,9 @@ def _open_labelled(source: Any, settings: DataSettings) -> tuple[ImageSet | None
 def _held_out_of(source: Any, settings: DataSettings) -> list[ImageSet]:
     """The val and test splits of a set that has others too."""
     splits: Mapping[str, ImageSet] = {}
+    is_path = isinstance(unopened(source), str)
     with contextlib.suppress(SelfsupError):  # a pool needs no layout that could be trained on
-        splits = open_dataset(source, settings).splits if isinstance(source, str) else {}
+        splits = open_dataset(source, settings).splits if is_path else {}
     held = [part for name, part in splits.items() if name in HELD_OUT]
     return held if len(held) < len(splits) else []
 
