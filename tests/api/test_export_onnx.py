@@ -151,7 +151,10 @@ def test_detections_match_torch_at_batch_1_and_3(detector, backend):
     weights, path, expected = detector
     predictor = BoxPredictor(OnnxModel(path, backend, threads=1))
     found = predictor(PICTURES)
-    assert (predictor.classes, predictor.category_ids) == (("ant", "bee", "cat"), (0, 3, 7))
+    assert (predictor.model.classes, predictor.model.description.category_ids) == (
+        ("ant", "bee", "cat"),
+        (0, 3, 7),
+    )
     assert (found[0].masks is not None) == (weights.stem == "MaskRCNN")
     assert_same_detections(found, expected)
 

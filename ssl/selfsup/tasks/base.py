@@ -88,7 +88,8 @@ class Task(TaskDefinition):
         self, model: Description, data: ScoredSplit, **options: Any
     ) -> tuple[ImageSet, str]:
         """The images that `data` chooses, ready to be scored, and their split's name."""
-        images, split = data.scored(self.read(data.data, data.settings))
+        dataset = self.read(data.data, data.settings)
+        images, split = data.scored(dataset, warn=options.get("metrics") != [])
         images = self.prepare(model, images, **options)
         verify(images, data.settings.skip_unreadable_val)
         return images.in_format(model.preprocessing.pixels), split

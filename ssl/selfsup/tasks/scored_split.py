@@ -63,8 +63,8 @@ class ScoredSplit:
             self.held_out = is_source and not val_source
         self._validated_on = val_source if is_source and not is_val_source else None
 
-    def scored(self, dataset: Dataset) -> tuple[ImageSet, str]:
-        """The annotated images to score, and their split's name."""
+    def scored(self, dataset: Dataset, warn: bool = True) -> tuple[ImageSet, str]:
+        """The annotated images to score, and their split's name. It warns of training images."""
         images, name = self.choose(dataset)
         if not len(images := images.annotated()):
             raise NoTargets(f"{split_title(self.data, name)} has no {dataset.targets} to score.")
@@ -72,7 +72,7 @@ class ScoredSplit:
             logger.info(note)
         if isinstance(images.targets, Boxes) and (dropped := images.targets.dropped):
             logger.info(f"{dropped} degenerate boxes are dropped from the ground truth.")
-        if name not in HELD_OUT:
+        if warn and name not in HELD_OUT:
             self._warn_of_training_images(name)
         return images, name
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.data.targets.boxes import Boxes
-from selfsup.data.targets.detections import Detections, match_classes
+from selfsup.data.targets.detections import Detections
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators
@@ -87,21 +87,12 @@ def metrics_for(metrics: Any, truth: Boxes, limit: int | None = None) -> list[Ev
 
 
 def score_detections(
-    truth: Boxes,
-    detections: Sequence[Detections],
-    metrics: Any = None,
-    classes: Sequence[str] | None = None,
+    truth: Boxes, detections: Sequence[Detections], metrics: Any = None
 ) -> DetectionScores:
-    """Score one `Detections` for each image of `truth`.
+    """Score one `Detections` for each image of `truth`, with labels that index its classes.
 
-    Args:
-        metrics: Evaluators as in ValidateHook. By default COCO's, and for a VOC set VOC's too.
-        classes: The names that the labels index, if not those of `truth`.
+    `metrics` are evaluators as in ValidateHook. By default COCO's, and for a VOC set VOC's too.
     """
-    if len(detections) != len(truth):
-        raise SelfsupError(f"Got detections for {len(detections)} images, not {len(truth)}.")
-    if classes is not None:
-        detections = match_classes(detections, classes, truth)
     results, measured = DetectionResults(truth, detections), Measured()
     for evaluator in metrics_for(metrics, truth):
         measured |= evaluator(results)

@@ -136,8 +136,9 @@ class DetectionTask(Task):
             DetectionResults(named, results).save(save_predictions)
         # COCO's limit must exceed 10. Its default of 100 already counts all of fewer detections.
         limit = max_detections if (max_detections or 0) > 10 else None
-        metrics = metrics_for(metrics, truth, limit)
-        return score_detections(truth, results, metrics, model.classes if metrics else None)
+        if metrics := metrics_for(metrics, truth, limit):
+            results = match_classes(results, model.classes, truth)
+        return score_detections(truth, results, metrics)
 
     def draw(self, model: Description, picture: np.ndarray, result: Detections) -> np.ndarray:
         sure = result.select(result.scores >= _SURE)
