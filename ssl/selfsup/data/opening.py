@@ -73,11 +73,12 @@ def _already_open(source: Any, settings: DataSettings) -> Dataset | None:
 def _with_targets(source: Any, known: Dataset | None, settings: DataSettings, kind: str) -> Dataset:
     """A folder may hold both boxes and mask files. Without mask files, polygons are drawn."""
     known = known and (known.original or known)
+    known_boxes = known if known and known.targets == BOXES else None
     if known and known.targets == kind:
         found = known
     elif kind == MASKS and (masks := read_masks(source, settings)):
         found = masks
-    elif boxes := known if known and known.targets == BOXES else read_boxes(source, settings):
+    elif boxes := known_boxes or read_boxes(source, settings):
         found = drawn_masks(boxes, settings) if kind == MASKS else boxes
     elif isinstance(source, str) and not os.path.exists(source):
         raise NoTargets(f"No such file or folder: {source}")
