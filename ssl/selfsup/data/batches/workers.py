@@ -6,9 +6,11 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.context import BaseContext
+from typing import Any
 
 from selfsup.ops.orphans import exit_with
 
@@ -51,6 +53,12 @@ def starting_workers() -> Iterator[BaseContext]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def _print_unless_disconnected(kind: type[BaseException], *details: Any) -> None:
+    """A worker loses its connection if the training process dies, which is reported elsewhere."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
+
+
 def start_worker(parent: int, _: int) -> None:
     import cv2
 
@@ -58,4 +66,5 @@ def start_worker(parent: int, _: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    sys.excepthook = _print_unless_disconnected
     exit_with(parent)
