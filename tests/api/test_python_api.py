@@ -12,7 +12,6 @@ import pytest
 
 import selfsup
 from selfsup.cli.main import main
-from selfsup.tasks.base import task_of
 from tests.detection_sets import scenes, write_voc
 from tests.test_docs import ROOT, blocks, commands
 from tests.tiny import train_tiny, write_classes
@@ -75,19 +74,16 @@ def test_no_module_hides_a_public_name():
 def test_the_manual_s_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs" / "extending.md"
-    session, plain, types, config, task = blocks(page, "python")
-    for registry in (selfsup.BACKBONES, selfsup.MODELS, selfsup.EVALUATORS, selfsup.TASKS):
+    session, plain, types, config = blocks(page, "python")[:4]  # the task has its own test
+    for registry in (selfsup.BACKBONES, selfsup.MODELS, selfsup.EVALUATORS):
         registry.names()  # loads the built-in types, so that only the page's are dropped again
         monkeypatch.setattr(registry, "_module_dict", dict(registry.module_dict))
     names = {}
     exec(session + plain, names)
     assert names["features"].shape == (1797, names["backbone"].out_features)
     assert names["trained"][0].weight.shape == names["net"][0].weight.shape
-    Path("my_types.py").write_text(types + task)
+    Path("my_types.py").write_text(types)
     Path("mine.py").write_text(config)
-    assert [main(words) for words in commands(page)] == [0, 0]
+    assert [main(words) for words in commands(page)[:2]] == [0, 0]
     assert "val/mean_norm" in Path("work_dirs/mine/metrics.jsonl").read_text()
-    assert (
-        task_of(selfsup.MODELS.build(dict(type="Meter", backbone="convnet"))).kind == "light meter"
-    )
     assert all(re.search(rf"`{name}[`(]", page.read_text()) for name in selfsup.__all__)
