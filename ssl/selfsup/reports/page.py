@@ -70,10 +70,9 @@ def _encodable(text: str) -> str:
 
 def _facts(run: RunContent, verdict: Verdict) -> dict[str, str]:
     facts = {}
-    for when, score in (("Start", verdict.start), ("End", verdict.last)):
+    for when, score in (("First score", verdict.start), ("Last score", verdict.last)):
         if score is not None:
-            key = str(verdict.monitor)
-            facts[f"{when}: {names.in_words(key)}"] = number(score) + names.unit(key)
+            facts[when] = number(score) + names.unit(str(verdict.monitor))
     if verdict.gain and verdict.gain.margin() < verdict.gain.full:
         facts["Change"] = f"{verdict.gain.value:+.3g} ± {verdict.gain.margin():.2g}"
     if verdict.best and not names.is_label_free(str(verdict.monitor)):
