@@ -1,7 +1,9 @@
 """Generated images and folders of them."""
 
 import io
+import re
 import tarfile
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -13,6 +15,11 @@ def picture(seed, width=24, height=16):
     return np.array(Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC))
 
 
+def numbered(count, first=0):
+    """Tiny images that all differ, as one array."""
+    return np.arange(first, first + count, dtype=">u4").view(np.uint8).reshape(count, 2, 2)
+
+
 def encoded(image, kind="PNG", **options):
     buffer = io.BytesIO()
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(
@@ -22,8 +29,11 @@ def encoded(image, kind="PNG", **options):
 
 
 def write_images(root, names, width=24, height=16):
-    """Write `picture(n)` under the n-th name."""
-    for seed, name in enumerate(names):
+    """Write `picture(n)` under the n-th name. A call for another split gives other pictures."""
+    names = list(names)
+    start = f"{root.name}/{names[0]}" if names else ""
+    is_other = re.search(r"(^|[/_])(val|test|unlabel)[a-z]*\d*/", start.lower())
+    for seed, name in enumerate(names, zlib.crc32(start.encode()) if is_other else 0):
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)
         kind = "JPEG" if name.lower().endswith(".jpg") else "PNG"

@@ -19,6 +19,7 @@ from selfsup.storage.preprocessing import Preprocessing
 from tests.data.pictures import class_folders, picture, write_images
 
 SMALL = Preprocessing(image_size=14, crop_ratio=0.875)
+WHOLE = SMALL.for_new_model(14, None)
 
 
 def evaluate(dataset, scores, **eval_param):
@@ -34,6 +35,13 @@ def test_the_view_is_torchvisions(width, height, pillow):
     noise = np.random.default_rng(width).integers(0, 256, (height, width, 3), dtype=np.uint8)
     theirs = transforms.CenterCrop(14)(transforms.Resize(16)(Image.fromarray(noise)))
     assert np.abs(center_view(noise, SMALL, pillow) - np.asarray(theirs, dtype=int)).max() <= 1
+
+
+@given(st.integers(6, 90), st.integers(6, 90), st.booleans())
+def test_the_whole_view_is_pillows(width, height, pillow):
+    noise = np.random.default_rng(width).integers(0, 256, (height, width, 3), dtype=np.uint8)
+    theirs = Image.fromarray(noise).resize((14, 14), Image.Resampling.BILINEAR)
+    assert np.abs(center_view(noise, WHOLE, pillow) - np.asarray(theirs, dtype=int)).max() <= 1
 
 
 def test_a_thin_strip_keeps_its_centre():
@@ -54,11 +62,12 @@ def test_batches_are_red_first_channels_last_and_labelled():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("sizes", [[(90, 70)] * 2, [(90, 70), (9, 12), (16, 16), (33, 130)]])
-def test_the_cache_changes_no_pixel(tmp_path, sizes):
+@pytest.mark.parametrize("view", [SMALL, WHOLE])
+def test_the_cache_changes_no_pixel(tmp_path, sizes, view):
     for n, size in enumerate(sizes):
         Image.fromarray(picture(n, *size)).save(tmp_path / f"{n}.jpg")
     with_cache, without = (
-        EvaluationSet(open_images(tmp_path), SMALL, DataSettings(cache_mb=mb)) for mb in (None, 0)
+        EvaluationSet(open_images(tmp_path), view, DataSettings(cache_mb=mb)) for mb in (None, 0)
     )
     assert isinstance(with_cache.images, CachedSet) and not isinstance(without.images, CachedSet)
     every = range(len(sizes))

@@ -1,6 +1,8 @@
-import shutil
+from selfsup.data.fingerprints import _fingerprint, recognise
 
-from selfsup.data.fingerprints import fingerprints, has_others, recognise
+
+def fingerprints(paths):
+    return list(map(_fingerprint, paths))
 
 
 def files(root, contents):
@@ -24,10 +26,3 @@ def test_an_edited_file_counts_on_request_and_only_if_it_has_no_namesake(tmp_pat
     paths = files(tmp_path, {"b/0.png": b"other", "a/0.png": b"new", "deep/a/0.png": b"third"})
     assert recognise(paths[:2], known) == recognise(paths, known, edited=True) == []
     assert recognise(paths[:2], known, edited=True) == [1]
-
-
-def test_a_renamed_folder_has_the_same_files(tmp_path):
-    known = fingerprints(files(tmp_path, {"a/0.png": b"one"}))
-    shutil.move(tmp_path / "a", tmp_path / "b")
-    assert not has_others(fingerprints([str(tmp_path / "b/0.png")]), known)
-    assert has_others(fingerprints(files(tmp_path, {"b/0.png": b"two"})), known)

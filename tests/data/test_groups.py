@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -6,12 +7,13 @@ from selfsup.api.check import check
 from selfsup.data.images import ArraySet
 from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
-from tests.data.pictures import class_folders, paths, write_images
+from tests.data.pictures import class_folders, numbered, paths, write_images
+from tests.mask_sets import save, scene
 
 
 def grouped(labels, groups):
     labels = None if labels is None else np.array(labels)
-    images = ArraySet(np.zeros((len(groups), 1, 1), np.uint8), labels, "abcd")
+    images = ArraySet(numbered(len(groups), 1000 * (labels is None)), labels, "abcd")
     return images.grouped(np.array(groups))
 
 
@@ -37,6 +39,32 @@ def test_unlabelled_images_of_a_held_out_group_are_not_trained_on():
     source = dict(train=grouped([0] * 4, [1, 2, 3, 4]), unlabelled=grouped(None, [1, 2, 3, 4, 5]))
     splits = open_splits(DataSettings(source=source))
     assert (len(splits.bank), len(splits.queries), len(splits.train)) == (3, 1, 3 + 4)
+
+
+def test_roboflows_copies_of_a_picture_stay_on_one_side(tmp_path):
+    for n in range(30):
+        save(tmp_path / f"train/{'ab'[n // 15]}/p{n // 3}_jpg.rf.{n:032x}.jpg", scene(n)[0])
+    splits = open_splits(DataSettings(tmp_path))
+    bank, queries = ({p.split(".rf.")[0] for p in s.paths()} for s in (splits.bank, splits.queries))
+    assert (len(bank), len(queries), len(splits.queries)) == (8, 2, 6)
+
+
+@pytest.mark.parametrize(("folder", "columns"), [("patient", None), ("x", dict(group=".."))])
+def test_the_masks_of_a_patient_stay_on_one_side(tmp_path, folder, columns):
+    for n in range(30):
+        for name, content in zip((f"s{n}.png", f"s{n}_mask.png"), scene(n)):
+            save(tmp_path / f"{folder}{n // 6}" / name, content)
+    splits = open_splits(DataSettings(tmp_path, columns=columns), "masks")
+    train, held = ({p.split("/")[-2] for p in s.paths()} for s in (splits.train, splits.queries))
+    assert (len(train), len(held), len(splits.queries)) == (4, 1, 6)
+
+
+def test_a_table_of_only_paths_and_groups_has_no_classes(tmp_path):
+    for n in range(4):
+        save(tmp_path / f"{n}.png", scene(n)[0])
+    save(tmp_path / "t.csv", "path,group\n0.png,a\n1.png,a\n2.png,b\n3.png,b")
+    report = check(tmp_path / "t.csv")
+    assert (report["classes"], report["splits"]["all"]["groups"]) == ([], 2)
 
 
 def test_tiles_of_different_splits_share_no_group(tmp_path):

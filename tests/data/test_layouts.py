@@ -1,6 +1,7 @@
 """The layouts of well-known sets, tools and competitions, in miniature."""
 
 import os
+import zlib
 from collections import Counter
 
 import pytest
@@ -14,7 +15,7 @@ from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from tests.data.pictures import encoded, paths, picture
 
-PNG, MASK = encoded(picture(0, 6, 4)), encoded(Image.new("L", (6, 4), 1))
+MASK = encoded(Image.new("L", (6, 4), 1))
 
 
 def build(root, images, tables=None):
@@ -22,7 +23,8 @@ def build(root, images, tables=None):
     for pattern in images.split():
         for name in {pattern.replace("#", str(n)) for n in range(4)}:
             (path := root / name.lstrip("@")).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(MASK if name[0] == "@" else PNG)
+            own = picture(zlib.crc32(os.fsencode(name)), 6, 4)
+            path.write_bytes(MASK if name[0] == "@" else encoded(own))
     for name, text in (tables or {}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text, errors="surrogateescape")
@@ -141,7 +143,7 @@ SETS = {
     "BUSI": (
         "a/a#.png @a/a#_mask.png b/b#.png @b/b#_mask.png",
         {},
-        {"train": {"a": 3, "b": 4}, "val": {"a": 1}},
+        {"train": {"a": 4, "b": 3}, "val": {"b": 1}},
     ),
     "Data Science Bowl 2018": (
         "x#f/images/x#f.png @x#f/masks/m#a.png @x#f/masks/m#b.png",

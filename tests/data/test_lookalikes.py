@@ -9,14 +9,12 @@ from selfsup.api.check import check
 from tests.data.pictures import encoded, picture
 from tests.data.test_layouts import AB, BARE, FOUR, build, counts, table
 
-PHOTO = encoded(picture(0, 32, 32))
-
 
 def with_photographs(root, images, tables=None):
     """As `build`, with images that are large enough to tell from masks."""
-    for path in build(root, images, tables).rglob("*.*"):
+    for number, path in enumerate(build(root, images, tables).rglob("*.*")):
         if path.suffix in (".png", ".jpg") and Image.open(path).mode == "RGB":
-            path.write_bytes(PHOTO)
+            path.write_bytes(encoded(picture(number, 32, 32)))
     return root
 
 

@@ -85,7 +85,7 @@ def test_cifar_in_both_published_forms(tmp_path, name):
         coarse = [noise(3, 1)] if name == "cifar100" else []
         np.hstack([*coarse, labels, rows]).tofile(binary / f"{file}.bin")
     for source in (name, name.upper(), pickled, binary.parent, dict(type=name, root="other")):
-        splits = open_splits(DataSettings(source=source))
+        splits = open_splits(DataSettings(source=source, watch_test=True))
         assert splits.query_split == "test" and splits.bank.classes == tuple(CLASSES)
         assert_same(splits.train, oracle(tmp_path, train=True))
         assert_same(splits.queries, oracle(tmp_path, train=False))
@@ -108,7 +108,7 @@ def test_stl10_pretrains_on_its_unlabelled_images_too(tmp_path):
     for split in ("train", "test", "unlabeled"):
         noise(3, 3, 96, 96).tofile(folder / f"{split}_X.bin")
         np.array([1, 10, 4], np.uint8).tofile(folder / f"{split}_y.bin")
-    splits = open_splits(DataSettings(source="stl10"))
+    splits = open_splits(DataSettings(source="stl10", watch_test=True))
     assert_same(splits.train, datasets.STL10(tmp_path, "train+unlabeled"))
     assert_same(splits.bank, datasets.STL10(tmp_path, "train"))
     assert_same(splits.queries, datasets.STL10(tmp_path, "test"))
@@ -127,7 +127,7 @@ def test_fashion_mnist_compressed_or_not(tmp_path):
             (raw / f"{prefix}-{name}-ubyte").write_bytes(data)
             (packed / f"{prefix}-{name}-ubyte.gz").write_bytes(gzip.compress(data))
     for source in (raw, "FashionMNIST"):
-        splits = open_splits(DataSettings(source=source))
+        splits = open_splits(DataSettings(source=source, watch_test=True))
         assert list(splits.bank.classes) == datasets.FashionMNIST.classes
         assert_same(splits.queries, datasets.FashionMNIST(tmp_path / "tv", train=False))
     (packed / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(99))[:20])
@@ -139,7 +139,7 @@ def test_fashion_mnist_compressed_or_not(tmp_path):
     not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist"
 )
 def test_debians_fashion_mnist():
-    splits = open_splits(DataSettings(source="fashion-mnist"))
+    splits = open_splits(DataSettings(source="fashion-mnist", watch_test=True))
     assert np.bincount(splits.bank.labels).tolist() == [6000] * 10
     assert np.bincount(splits.queries.labels).tolist() == [1000] * 10
     assert np.shape(loaded(splits.train, [0, 5])) == (2, 28, 28, 3)

@@ -88,5 +88,5 @@ def test_check_names_an_image_that_is_in_two_splits(tmp_path):
     write_voc(tmp_path / "Annotations", tmp_path / "JPEGImages", scenes(3))
     save(tmp_path / "ImageSets/Main/train.txt", "img0\nimg1\n")
     save(tmp_path / "ImageSets/Main/test.txt", "img1\nimg2\n")
-    notes = selfsup.check(tmp_path)["notes"]
-    assert f"1 images are in both train and test, such as {tmp_path}/JPEGImages/img1.png." in notes
+    leaks = [leak for leak in selfsup.check(tmp_path)["leaks"] if leak["identical"]]
+    assert [leak["path"] for leak in leaks] == [f"{tmp_path}/JPEGImages/img1.png"]

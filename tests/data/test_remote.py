@@ -5,10 +5,13 @@ import multiprocessing
 import sys
 import threading
 import urllib.request
+from unittest import mock
 
+import aiohttp
 import fsspec
 import numpy as np
 import pytest
+from botocore.exceptions import NoCredentialsError
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -16,6 +19,7 @@ from selfsup.data.batches.training import load_training_images
 from selfsup.data.opening import open_images, open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.store import remote
+from selfsup.data.store.cache import cached
 from selfsup.errors import SelfsupError
 from tests.data.pictures import class_names, encoded, loaded, picture, write_tar
 from tests.data.test_parquet import NAMES, write_parquet
@@ -59,7 +63,8 @@ def running(tmp_path_factory):
     for n in range(8):
         server.put(f"sets/lists/images/{n}.png", encoded(picture(n)))
     server.put("sets/lists/train.txt", b"".join(b"%d.png %d\n" % (n, n % 2) for n in range(8)))
-    server.put("sets/lists/val.csv", b"id,label\n3,1\n99,0\n")
+    server.put("sets/lists/val.csv", b"id,label\n8,1\n99,0\n")
+    server.put("sets/lists/images/8.png", encoded(picture(8)))
     yield server
     http.shutdown()
 
@@ -111,7 +116,7 @@ def test_faults_that_pass_are_outlasted_and_the_cache_outlasts_the_server(server
     assert np.array_equal(loaded(images, range(8)), PICTURES)
     server.faults, server.downloads = [], 0
     again = open_images(f"s3://sets/{name}")
-    assert not server.downloads
+    assert np.array_equal(loaded(again, range(8)), PICTURES) and not server.downloads
     server.down = True
     assert np.array_equal(loaded(again, range(8)), PICTURES)
 
@@ -177,3 +182,86 @@ def test_mistakes_are_explained_at_once(server):
     server.faults = ["403 Forbidden"] * 2
     with pytest.raises(SelfsupError, match="credentials"):
         open_images("s3://sets/tars/val-0.tar")
+
+
+def test_missing_credentials_are_not_retried_and_a_public_bucket_needs_none(server, monkeypatch):
+    asked = mock.Mock(side_effect=NoCredentialsError)
+    with mock.patch.object(remote, "_details", asked), pytest.raises(SelfsupError, match="S3_ANON"):
+        open_images("s3://sets/tars/val-0.tar")
+    assert asked.call_count == 1
+    stated = {}
+    fsspec.config.set_conf_env(stated, {"FSSPEC_S3_ANON": "true"})
+    monkeypatch.setitem(fsspec.config.conf, "s3", fsspec.config.conf["s3"] | stated["s3"])
+    assert np.array_equal(open_images("s3://sets/tars/val-0.tar").load(0), picture(9))
+
+
+class Site(dict):
+    """Files by the exact target of a request. Like a private bucket, it forbids all others."""
+
+    etags = True
+
+    def __call__(self, environ, start_response):
+        body = self.get(environ["RAW_URI"])
+        if not isinstance(body, bytes):
+            start_response(*(("302 Found", [("Location", body)]) if body else ("403 No", [])))
+            return []
+        tag = [("ETag", f'"{hash(body)}"')] if self.etags else []
+        start_response("200 OK", [("Content-Length", str(len(body))), *tag])
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
+
+
+@pytest.fixture
+def site(server):
+    files = Site()
+    http = make_server("127.0.0.1", 0, files, threaded=True)
+    files.url = f"http://127.0.0.1:{http.server_port}"
+    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+    yield files
+    http.shutdown()
+
+
+SIGNED = "?Credential=me%2Fhere%3D&Signature=secret~"
+
+
+def test_queries_are_sent_as_written_and_stay_out_of_messages(site, tmp_path):
+    site[f"/a.tar{SIGNED}"] = write_tar(tmp_path / "a.tar", samples([0, 1])).read_bytes()
+    site["/a.parquet?download=true"] = f"/blob{SIGNED}"
+    site[f"/blob{SIGNED}"] = write_parquet(tmp_path / "a.parquet", [0, 1]).read_bytes()
+    site.update({f"/{n}.png{SIGNED}": encoded(PICTURES[n]) for n in (0, 1)})
+    for name, row in (("a.txt", "{} {}"), ("a.csv", "{},{}")):
+        rows = (row.format(f"{site.url}/{n}.png{SIGNED}", "ab"[n]) for n in (0, 1))
+        site[f"/{name}{SIGNED}"] = "\n".join(rows).encode()
+        assert open_images(f"{site.url}/{name}{SIGNED}").classes == ("a", "b")
+    for name in (f"a.tar{SIGNED}", "a.parquet?download=true", f"a.txt{SIGNED}", f"a.csv{SIGNED}"):
+        assert np.array_equal(loaded(open_images(f"{site.url}/{name}"), range(2)), PICTURES[:2])
+    with pytest.raises(SelfsupError, match="credentials") as caught:
+        open_images(f"{site.url}/b.tar{SIGNED}")
+    assert "secret" not in str(caught.value)
+
+
+def test_listed_names_are_file_names_and_a_refusal_does_not_end_the_search(site):
+    site["/set/a.csv"] = b"a#1.png,x\n50%25.png,y\nb c?.png,x\n"
+    for n, name in enumerate(["a%231.png", "50%2525.png", "b%20c%3F.png"]):
+        site[f"/set/images/{name}"] = encoded(PICTURES[n])
+    assert np.array_equal(loaded(open_images(f"{site.url}/set/a.csv"), range(3)), PICTURES[:3])
+
+
+@pytest.mark.parametrize("etags", [True, False])
+def test_an_image_that_is_replaced_is_read_anew(site, tmp_path, etags):
+    site.etags = etags
+    (tmp_path / "urls.txt").write_text(f"{site.url}/a.bmp\n")
+    for own in PICTURES[:2]:
+        site["/a.bmp"] = encoded(own, "BMP")  # both have one length
+        images = cached(open_images(tmp_path / "urls.txt"), None, DataSettings())
+        assert images.shard is not None and np.array_equal(images.load(0), own)
+
+
+def test_a_proxy_is_used_and_a_download_has_no_deadline(site, server, tmp_path, monkeypatch):
+    url = f"{server.url}/only/through/the/proxy.tar"
+    site[url] = write_tar(tmp_path / "a.tar", samples([0])).read_bytes()
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", site.url)
+    assert np.array_equal(open_images(url).load(0), PICTURES[0])
+    timeout = remote._file_system(url)[0]._session.timeout
+    assert timeout == aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=300)

@@ -10,8 +10,7 @@ from selfsup.data.images import ArraySet
 from selfsup.data.opening import open_images, open_splits, resolve_settings, with_open_source
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
-from selfsup.tasks.definition import announced
-from tests.data.pictures import class_folders, class_names, paths, write_images
+from tests.data.pictures import class_folders, class_names, numbered, paths, write_images
 
 
 def splits_of(source, **settings):
@@ -59,17 +58,13 @@ def test_images_beside_class_folders(tmp_path):
     ("present", "chosen"),
     [("val valid test", "val"), ("valid test", "valid"), ("test", "test"), ("Validation", "val")],
 )
-def test_which_split_validates(tmp_path, monkeypatch, present, chosen):
+def test_which_split_validates(tmp_path, present, chosen):
     for split in ["train", *present.split()]:
         write_images(tmp_path, class_folders({"a": 1, "b": 1}, f"{split}/"))
-    splits = splits_of(tmp_path)
-    assert splits.query_split == chosen
+    splits = splits_of(tmp_path, watch_test=True)
+    assert (splits.query_split, splits.chooses) == (chosen, chosen != "test")
     assert paths(splits.queries, tmp_path)[0] == f"{present.split()[0]}/a/0.png"
     assert paths(splits.train, tmp_path) == ["train/a/0.png", "train/b/0.png"]
-    said = []
-    monkeypatch.setattr("selfsup.tasks.definition.logger.info", said.append)
-    announced(splits)
-    assert any("picked on test data" in line for line in said) == (chosen == "test")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +73,7 @@ def test_which_split_validates(tmp_path, monkeypatch, present, chosen):
 def test_decorated_split_folders_are_not_taken_for_classes(tmp_path, train, held):
     for split in (train, held):
         write_images(tmp_path, class_folders({"a": 1, "b": 1}, f"{split}/"))
-    splits = splits_of(tmp_path)
+    splits = splits_of(tmp_path, watch_test=True)
     assert splits.bank.classes == ("a", "b")
     assert paths(splits.queries, tmp_path) == [f"{held}/a/0.png", f"{held}/b/0.png"]
 
@@ -124,7 +119,9 @@ def test_unlabelled_training_images_with_other_splits(tmp_path):
     splits = splits_of(tmp_path)
     assert splits.bank is None and paths(splits.queries, tmp_path) == ["val/0.png"]
     write_images(tmp_path, class_folders({"a": 2, "b": 2}, "test/"))
-    splits = splits_of(tmp_path)
+    assert splits_of(tmp_path).bank is None
+    splits = splits_of(tmp_path, watch_test=True)
+    assert not splits.chooses
     assert (len(splits.train), len(splits.bank), len(splits.queries)) == (1, 2, 2)
 
 
@@ -140,7 +137,7 @@ def test_an_unlabelled_split_joins_pretraining_only(tmp_path):
 def test_the_holdout_is_stratified_seeded_and_never_trained_on(counts, share, seed):
     counts[0] += 1
     labels = np.random.default_rng(seed).permutation(np.repeat(range(len(counts)), counts))
-    images = ArraySet(np.zeros((len(labels), 1, 1), np.uint8), labels, "abcdef"[: len(counts)])
+    images = ArraySet(numbered(len(labels)), labels, "abcdef"[: len(counts)])
     splits = splits_of(images, holdout=share, split_seed=seed)
     assert sorted(paths(splits.train) + paths(splits.queries)) == sorted(paths(images))
     assert paths(splits.bank) == paths(splits.train)
@@ -152,7 +149,7 @@ def test_the_holdout_is_stratified_seeded_and_never_trained_on(counts, share, se
 def test_the_holdout_follows_its_seed_and_keeps_rare_multi_labels():
     labels = np.zeros((200, 2), np.int8)
     labels[:150, 0] = labels[:4, 1] = 1
-    images = ArraySet(np.zeros((200, 1, 1), np.uint8), labels, ["common", "rare"])
+    images = ArraySet(numbered(200), labels, ["common", "rare"])
     first, second = (splits_of(images, split_seed=seed).queries for seed in (0, 1))
     assert paths(first) != paths(second)
     assert first.labels[:, 1].sum() == second.labels[:, 1].sum() == 1
@@ -206,13 +203,11 @@ def test_an_open_source_is_not_read_again(tmp_path):
     assert pickle.loads(pickle.dumps(settings)).source == str(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("side", "expected"), [(28, (28, 1.0)), (100, (96, 0.875)), (300, (224, 0.875))]
-)
+@pytest.mark.parametrize(("side", "expected"), [(28, 28), (100, 96), (300, 224)])
 def test_the_image_size_follows_the_images(side, expected):
     images = ArraySet(np.zeros((2, side, side + 9), np.uint8))
     settings = resolve_settings(DataSettings(source=images))
-    assert (settings.image_size, settings.crop_ratio) == expected
+    assert (settings.image_size, settings.crop_ratio) == (expected, None)
 
 
 def test_mistakes_are_explained(tmp_path):

@@ -159,3 +159,9 @@ def test_check_accounts_for_every_member(tmp_path, names):
     assert sorted(paths(open_images(path)) + left) == sorted(f"{path}/{name}" for name in members)
     dropped = [name for name in left if name.endswith((".png", ".JPG")) and ".git" not in name]
     assert not dropped or any(f"Left out {len(dropped)} " in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("pattern", ["a-{0..99999}-{0..99999}.tar", "{a,b}-{1..600000}.tar"])
+def test_a_pattern_is_counted_before_it_is_expanded(pattern):
+    with pytest.raises(SelfsupError, match="more than 1,000,000 shards"):
+        open_images(pattern)

@@ -180,6 +180,7 @@ def test_ways_to_store_and_name_classes(tmp_path, stored, name, text):
         ("classes.csv", "value,name\n0,a\n1,b\n2,c\n3,Total", "totals"),
         ("classes.csv", "value,name\n0,a\n0,b\n2,c", "0 twice"),
         ("id2label.json", '{"0": "a", "1": "b", "2": null}', "must look like"),
+        ("labelmap.txt", "a:0,0,0::\nb:9,9,0::\nc:1.5,0,0::", "differ in form"),
         ("classes.txt", "red\nblue", "the background too"),
     ],
 )
@@ -204,6 +205,11 @@ def test_white_is_a_class_and_is_not_ignored(tmp_path, mask, stored):
     assert_masks(read(write(tmp_path, mask=mask, stored=stored)), lambda mask: mask > 0)
 
 
+def test_white_is_not_the_background_wherever_that_is_listed(tmp_path):
+    save(write(tmp_path, stored=lambda m: np.uint8(255) * (m > 0)) / "classes.txt", "a\nBackground")
+    assert read(tmp_path).classes == ("Background", "a")
+
+
 def test_jpeg_masks_are_cut_at_grey_or_refused(tmp_path):
     write(tmp_path / "a", mask="masks/{}.jpg", stored=lambda m: np.uint8(255) * (m > 0))
     assert_masks(read(tmp_path / "a"), lambda mask: mask > 0)
@@ -214,14 +220,8 @@ def test_jpeg_masks_are_cut_at_grey_or_refused(tmp_path):
 def test_numbered_objects_are_not_taken_for_blurred_edges(tmp_path):
     objects = np.zeros((100, 100), np.uint16)
     objects.flat[:300] = np.arange(300)
-    with pytest.raises(SelfsupError, match="number objects"):
+    with pytest.raises(SelfsupError, match="mask_values"):
         read(write(tmp_path, stored=lambda _: objects))
-
-
-def test_ignored_white_is_noted_beside_named_classes(tmp_path):
-    write(tmp_path, stored=lambda m: np.uint8(255) * (m > 0))
-    save(tmp_path / "classes.txt", "\n".join(CLASSES))
-    assert "255 are ignored" in open_masks(tmp_path).notes[0]
 
 
 def test_ignore_index(tmp_path):
@@ -349,7 +349,6 @@ def test_check_counts_pixels_and_names_each_faulty_mask(tmp_path):
     save(tmp_path / "train/masks/2.png", np.full((32, 40), 7, np.uint8))
     problems = "\n".join(check(tmp_path)["problems"])
     for words in (
-        "0.png has no mask",
         "1.png is 6x5",
         "no class: 7",
         "9.png is a mask of no image",

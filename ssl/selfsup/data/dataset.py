@@ -12,6 +12,7 @@ from selfsup.data.images import Chain, ImageSet
 from selfsup.data.inventory import Inventory
 from selfsup.data.settings import DataSettings, is_same_path, unopened
 from selfsup.data.targets.labels import TagSets, flag_table, present
+from selfsup.data.targets.masks import Masks
 from selfsup.errors import SelfsupError
 
 LABELS, BOXES, MASKS = "labels", "boxes", "masks"
@@ -50,10 +51,12 @@ class Dataset:
         kind: What was recognised, such as "class folders".
         splits: Image sets under 'train', 'unlabelled', 'val', 'valid' and 'test', or under 'all'.
             Empty ones are dropped, and the labelled ones are given one list of classes.
-            `LazySplits` are left as they are, and may have other names too.
+            `LazySplits` are left as they are. Further splits may have names such as 'test_ood'.
         notes: What the user should know about how it was read.
         partial: The source is a folder that may hold images which are in no split.
         faults: What `selfsup check` counts as problems.
+        doubts: What a reader found doubtful, by the name of a question in `doubts.py`. The answers
+            to those questions are kept here too.
         used: The role of each file that is read and is not an image.
         unused: Why some files and folders are not read.
         account: Adds the members of archives, such as tar shards, to an `Inventory`.
@@ -69,6 +72,7 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     partial: bool = False
     faults: list[str] = field(default_factory=list)
+    doubts: dict[str, str | None] = field(default_factory=dict)
     used: dict[str, str] = field(default_factory=dict)
     unused: dict[str, str] = field(default_factory=dict)
     account: Callable[[Inventory], None] | None = None
@@ -80,7 +84,7 @@ class Dataset:
 
     def __post_init__(self) -> None:
         if not isinstance(self.splits, LazySplits):
-            ordered = sorted(self.splits, key=_ORDER.index)
+            ordered = sorted(self.splits, key=lambda name: (*_ORDER, name).index(name))
             filled = {name: self.splits[name] for name in ordered if len(self.splits[name])}
             self.splits = filled | _with_shared_classes(filled)
 
@@ -96,6 +100,7 @@ class Dataset:
         for part in parts:
             whole.notes += [note for note in part.notes if note not in whole.notes]
             whole.faults += part.faults
+            whole.doubts |= part.doubts
             whole.used |= part.used
             whole.unused |= part.unused
         return whole
@@ -107,6 +112,12 @@ class Dataset:
     @property
     def training_split(self) -> str | None:
         return next((name for name in ("train", "trainval", UNSPLIT) if name in self.splits), None)
+
+    @property
+    def lists_masks(self) -> bool:
+        """Whether a table gave its images masks, and it has yet to be made a set of masks."""
+        parts = self.splits.values() if self.targets == LABELS else ()
+        return any(isinstance(images.targets, Masks) for images in parts)
 
     def is_from(self, source: Any) -> bool:
         """Whether `source` is this set, opened or not."""
@@ -180,3 +191,9 @@ def class_counts(images: ImageSet) -> np.ndarray:
     if images.labels is None or not images.classes:
         return np.zeros(0, dtype=np.int64)
     return np.bincount(present(images.labels)[1], minlength=len(images.classes))
+
+
+def is_lopsided(counts: Sequence[int] | np.ndarray) -> bool:
+    """Whether one class has nearly all images, and most of the others a single one."""
+    *others, most = sorted(filter(None, counts)) or [0]
+    return most >= max(20, 9 * sum(others)) and 2 * others.count(1) >= max(len(others), 1)

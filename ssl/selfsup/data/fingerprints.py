@@ -1,7 +1,6 @@
-"""Recognising image files after their set has grown, moved or been copied.
+"""Fingerprints of files: the keys of caches, and the hold-outs in checkpoints of format 1.
 
-A fingerprint is `folder/name/size/checksum`. The checksum covers only three parts of the file,
-so that a hold-out of large images costs little to record.
+Such a checkpoint has `folder/name/size/checksum` for each file, with a checksum of three parts.
 """
 
 from __future__ import annotations
@@ -54,16 +53,6 @@ def _fingerprint(path: str) -> str | None:
 
 def _part(fingerprint: str, part: slice) -> tuple[str, ...]:
     return tuple(fingerprint.split("/")[part])
-
-
-def fingerprints(paths: Iterable[str]) -> list[str]:
-    """One for each readable file."""
-    return list(filter(None, map(_fingerprint, paths)))
-
-
-def has_others(found: Iterable[str], known: Iterable[str]) -> bool:
-    """Whether `found` has a file that `known` lacks. Folders are not compared."""
-    return bool({_part(one, _CONTENT) for one in found} - {_part(one, _CONTENT) for one in known})
 
 
 def recognise(paths: Iterable[str], known: Sequence[str], *, edited: bool = False) -> list[int]:

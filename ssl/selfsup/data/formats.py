@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator
+from statistics import mode
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from selfsup.console import logger, warn_once
+from selfsup.console import quoted, warn_once
 from selfsup.data.images import ImageSet
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.levels import choose_bands
-from selfsup.data.pixels.ranges import ImageSample, exceeds, moments, robust_range, sample_image
+from selfsup.data.pixels.ranges import (
+    ImageSample,
+    exceeds,
+    far_larger,
+    moments,
+    robust_range,
+    sample_image,
+    typical_sizes,
+)
 from selfsup.data.pixels.raster import Refused
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
-from selfsup.storage.preprocessing import Preprocessing
 
 _HEADERS = 64  # images whose headers are read first
 _FEWEST_IMAGES, _MOST_IMAGES, _MOST_VALUES = 16, 1000, 2**25  # limits on what is then decoded
@@ -34,7 +43,7 @@ class FoundFormat(NamedTuple):
 
 def find_format(images: ImageSet, settings: DataSettings) -> FoundFormat:
     """The format that the settings state, completed from the images."""
-    chosen, display = (_indices(settings, key) for key in ("channels", "display"))
+    chosen, display = (stated_indices(settings, key) for key in ("channels", "display"))
     stated = chosen or display or settings.value_range is not None
     if not stated and all(_plain(images)):
         return FoundFormat(RGB, [])
@@ -54,25 +63,27 @@ def find_format(images: ImageSet, settings: DataSettings) -> FoundFormat:
     channels = len(chosen) if chosen else _channels(counts, bool(others), notes)
     usable = _usable(sample, chosen, channels)
     deep = [each for each in usable if each.is_deep]
-    types = Counter(each.sample.values.dtype.name for each in deep or usable)
+    usual = deep and list(itertools.compress(deep, ~far_larger(deep, chosen, channels)))
+    types = Counter(each.sample.values.dtype.name for each in usual or usable)
     if deep and len(deep) < len(usable):
         notes.append("8-bit images are among deeper ones. Their 0 to 255 spans the whole range.")
     elif len(types) > 1:
         notes.append(f"The files hold {' and '.join(types)}, and one range serves them all.")
     value_range = settings.value_range
     if value_range is None:
-        value_range = robust_range(deep, chosen, channels) if deep else RGB.value_range
+        value_range = robust_range(usual, chosen, channels) if deep else RGB.value_range
         if window := next((each.sample.window for each in deep if each.sample.window), None):
             notes.append(
                 f"The files state a window, such as {window[0]:g} to {window[1]:g}. All values "
                 f"are kept: data.value_range={WINDOW} uses each file's window instead."
             )
-    pixels = _checked(
+    pixels = checked_format(
         channels=channels,
         dtype=types.most_common(1)[0][0],
         value_range=value_range,
         bands=chosen,
         display=display,
+        typical=typical_sizes(usual, chosen, channels) if deep and value_range != WINDOW else (),
     )
     if settings.value_range is None and (count := sum(exceeds(each, pixels) for each in deep)):
         notes.append(
@@ -81,6 +92,36 @@ def find_format(images: ImageSet, settings: DataSettings) -> FoundFormat:
         )
     mean, std = moments(usable, pixels, inside=settings.value_range is None)
     return FoundFormat(dataclasses.replace(pixels, mean=mean, std=std), notes)
+
+
+def flattening(images: ImageSet, settings: DataSettings) -> str | None:
+    """The problem, if a few files of a sample span a range in which the others would be flat."""
+    if settings.value_range is not None or all(_plain(images)):
+        return None
+    chosen = stated_indices(settings, "channels")
+    sample = _sample(images, _HEADERS)
+    counts = _band_counts(sample, chosen, [])
+    usual = mode(counts.values()) if counts else 0
+    channels = len(chosen) if chosen else usual
+    deep = {name: x for name, x in sample.items() if x.is_deep and counts[name] == usual}
+    if not deep or (chosen and max(chosen) >= usual):  # `find_format` refuses the latter
+        return None
+    if not (is_larger := far_larger([*deep.values()], chosen, channels)).any():
+        return None
+    names = list(itertools.compress(deep, is_larger))
+    others = robust_range([deep[name] for name in deep if name not in names], chosen, channels)
+    return (
+        f"{len(names)} of {len(sample)} sampled images, such as {' and '.join(names[:2])}, have "
+        "far larger values than the others, which one range for all would make flat. Convert or "
+        f"remove them, or state the range. That of the others is: {range_option(np.array(others))}"
+    )
+
+
+def range_option(pairs: np.ndarray) -> str:
+    """The option for a range, or for one a channel."""
+    texts = [f"[{low:.7g},{high:.7g}]" for low, high in pairs.reshape(-1, 2)]
+    value = texts[0] if len(set(texts)) == 1 else f"[{','.join(texts)}]"
+    return "--cfg-options " + quoted(f"data.value_range={value}")
 
 
 def with_format(settings: DataSettings, images: ImageSet) -> DataSettings:
@@ -93,95 +134,7 @@ def with_format(settings: DataSettings, images: ImageSet) -> DataSettings:
     return dataclasses.replace(settings, pixels=pixels)
 
 
-def continuing(settings: DataSettings, known: PixelFormat) -> DataSettings:
-    """For training from weights in the format `known`: keep that format if it suits the data."""
-    found = settings.pixels
-    if found is None or found.is_rgb or known.is_rgb or settings.value_range is not None:
-        return settings
-    if found.bands is None and known.bands is not None:
-        same_bands = max(known.bands) < found.channels
-    else:
-        same_bands = (found.bands, found.channels) == (known.bands, known.channels)
-    if not same_bands:
-        return settings
-    if not _suits(known, found):
-        logger.info(f"The weights took {known}, which does not suit these images.")
-        return settings
-    pixels = _checked(**{**known.to_dict(), "display": found.display or known.display})
-    return dataclasses.replace(settings, pixels=pixels)
-
-
-def _suits(known: PixelFormat, found: PixelFormat) -> bool:
-    """Whether the two ranges share half of the found one, and a sixteenth of the known one."""
-    if known.top != found.top or known.value_range == WINDOW:
-        return known.top == found.top
-    theirs, ours = known.limits, found.limits
-    ours = ours if found.bands == known.bands else ours[:, list(known.bands or ())]
-    shared = np.minimum(ours[1], theirs[1]) - np.maximum(ours[0], theirs[0])
-    return bool((shared >= np.maximum(np.ptp(ours, 0) / 2, np.ptp(theirs, 0) / 16)).all())
-
-
-def keeps_format(preprocessing: Preprocessing, settings: DataSettings) -> bool:
-    """Whether a finished model reads any images in its own format, as one trained here does."""
-    is_stated = settings.channels is not None or settings.value_range is not None
-    return not is_stated and (preprocessing.settled or not preprocessing.pixels.is_rgb)
-
-
-def _warn_of_mismatch(known: PixelFormat, images: ImageSet, settings: DataSettings) -> None:
-    if known.is_rgb:
-        if not (found := find_format(images, settings).pixels).is_rgb:
-            warn_once(
-                f"These weights take 8-bit RGB, so the images ({found}) are used as a viewer "
-                "shows them. data.channels and data.value_range choose otherwise."
-            )
-        return
-    with contextlib.suppress(SelfsupError):  # loading will name each image that does not fit
-        found = find_format(images, DataSettings(channels=known.bands)).pixels
-        comparable = found.top == known.top and found.channels == known.channels
-        if comparable and not _suits(known, found):
-            warn_once(
-                f"The weights take {known}, and the images are {found}. If their units differ, "
-                "state the matching range in data.value_range."
-            )
-
-
-def fitted(preprocessing: Preprocessing, images: ImageSet, settings: DataSettings) -> Preprocessing:
-    """The preprocessing of a finished model for these images. Its channels, mean and std stay.
-
-    A model that was trained here keeps its format, except for what the settings state. Other RGB
-    models get the images' own range, and their first three bands.
-    """
-    known = preprocessing.pixels
-    if keeps_format(preprocessing, settings):
-        _warn_of_mismatch(known, images, settings)
-        return preprocessing
-    chosen = _indices(settings, "channels")
-    if chosen is None and settings.value_range is None:
-        if (found := find_format(images, settings).pixels).is_rgb:
-            return preprocessing
-        chosen = (0, 1, 2) if found.channels >= 3 else (0,)
-        if found.channels > len(chosen):
-            warn_once(
-                f"These weights take RGB, so of {found.channels} bands they see the first "
-                f"{len(chosen)}. data.channels chooses others."
-            )
-    chosen = chosen or known.bands
-    chosen = chosen * known.channels if chosen and len(chosen) == 1 else chosen
-    stated = settings.value_range or (None if known.is_rgb else known.value_range)
-    asked = dataclasses.replace(settings, channels=chosen, value_range=stated, display=None)
-    pixels = find_format(images, asked).pixels
-    if pixels.channels == 1 and chosen is None:
-        asked = dataclasses.replace(asked, channels=(0,) * known.channels)
-        pixels = find_format(images, asked).pixels
-    if pixels.channels != known.channels:
-        raise SelfsupError(
-            f"The weights take {known.channels} channel(s), not {pixels.channels}. Give "
-            "data.channels that many bands, or train from these weights, which adapts them."
-        )
-    return dataclasses.replace(preprocessing, pixels=pixels)
-
-
-def _indices(settings: DataSettings, key: str) -> tuple[int, ...] | None:
+def stated_indices(settings: DataSettings, key: str) -> tuple[int, ...] | None:
     value = getattr(settings, key)
     if value is None:
         return None
@@ -191,7 +144,7 @@ def _indices(settings: DataSettings, key: str) -> tuple[int, ...] | None:
     return tuple(listed)
 
 
-def _checked(**values: Any) -> PixelFormat:
+def checked_format(**values: Any) -> PixelFormat:
     try:
         return PixelFormat.from_dict(values)
     except (ValueError, TypeError) as error:
@@ -208,9 +161,9 @@ def _plain(images: ImageSet) -> Iterator[bool]:
             yield images.is_plain(index)
 
 
-def _sample(images: ImageSet) -> dict[str, ImageSample]:
+def _sample(images: ImageSet, count: int = _MOST_IMAGES) -> dict[str, ImageSample]:
     """A summary of each of some images, by path. It ends early if all are photographs."""
-    chosen, spent = images.sample_indices(_MOST_IMAGES), 0
+    chosen, spent = images.sample_indices(count), 0
     sample: dict[str, ImageSample] = {}
     for index in chosen:
         with contextlib.suppress(UnreadableImage):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from selfsup.data.fingerprints import recognise
+from selfsup.data.identity import among, image_keys, is_blank, mixed
 from selfsup.data.images import ImageSet
-from selfsup.data.settings import DataSettings
+from selfsup.data.settings import DataSettings, is_same_path, unopened
 from selfsup.data.targets.boxes import Boxes
 from selfsup.data.targets.labels import present
 from selfsup.data.targets.masks import Masks
@@ -13,21 +15,71 @@ from selfsup.errors import SelfsupError
 
 
 def held_out(images: ImageSet, settings: DataSettings) -> np.ndarray:
-    """Which images are held out: about `data.holdout` of them, and always whole groups."""
-    share, seed, count = settings.holdout, settings.split_seed, len(images)
+    """Which images are held out: about `data.holdout` of them, in whole groups, with their copies.
+
+    The draw follows the pixels, so names, order and containers do not change it. It begins with
+    the hold-out of the models at hand, and takes no group that they have learned from.
+    """
+    share, seed, seen = settings.holdout, settings.split_seed, settings.seen
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share < 1:
         raise SelfsupError(f"data.holdout must be at least 0 and below 1, but is {share!r}.")
-    if not share or not count:
-        return np.zeros(count, bool)
+    if not share or not len(images):
+        return np.zeros(len(images), bool)
+    if (stored := of_earlier_run(images, settings)) is not None:
+        return stored
+    keys = image_keys(images)
+    if images.groups is not None:  # a group goes by its lowest key, as does a copy of the group
+        groups = np.unique(images.groups, return_inverse=True)[1]
+        lowest = np.full(groups.max() + 1, np.iinfo(np.int64).max)
+        np.minimum.at(lowest, groups, keys + 2**62 * is_blank(keys))
+        keys = lowest[groups]
+    lots, units = np.unique(keys, return_inverse=True)
+    was_held, learned = (
+        np.bincount(units, ~among(images, known)) == 0 for known in (seen.held, seen.learned)
+    )
+    if seen.resumed and was_held.any():
+        return was_held[units]
+    order = np.lexsort((mixed(lots, seed), ~(was_held & (seen.seed == seed)), learned))
+    return _first_in(order, images, units, share) & ~learned[units]
+
+
+def is_earlier_source(settings: DataSettings) -> bool:
+    """Whether a checkpoint of format 1 was trained on these sets. It keeps its own splits."""
+    if (run := settings.seen.earlier) is None:
+        return False
+    ours = [unopened(each) for each in (settings.source, settings.val_source) if each is not None]
+    theirs = (run.data.get("source"), run.data.get("val_source"))
+    same = (one == other or is_same_path(one, other) for one in ours for other in theirs)
+    return settings.seen.resumed or any(same)
+
+
+def of_earlier_run(images: ImageSet, settings: DataSettings) -> np.ndarray | None:
+    """The hold-out of a checkpoint of format 1: the files that it stored, or its draw by place."""
+    if (run := settings.seen.earlier) is None:
+        return None
+    is_own, places = is_earlier_source(settings), np.arange(len(images))
+    found = recognise(images.paths(), run.files, edited=is_own) if run.files else []
+    if found and (is_own or 2 * len(found) >= len(run.files or ())):
+        return np.isin(places, found)
+    if not is_own:
+        return None
+    units = places if images.groups is None else np.unique(images.groups, return_inverse=True)[1]
+    order = np.random.default_rng(run.data.get("split_seed", 0)).permutation(units.max() + 1)
+    return _first_in(order, images, units, run.data.get("holdout", settings.holdout))
+
+
+def _first_in(order: np.ndarray, images: ImageSet, units: np.ndarray, share: float) -> np.ndarray:
+    """The images of the first `units` in `order`, which make up about `share` of them."""
+    count = len(images)
     if images.labels is not None and images.classes:
-        return draw(images.labels, images.groups, share, seed)
-    if images.groups is not None or not isinstance(images.targets, Boxes | Masks):
-        return draw(np.zeros(count, np.int64), images.groups, share, seed)
-    order = np.random.default_rng(seed).permutation(count)
-    filled = order[images.targets.has_objects()[order]]
+        return _draw(_strata(images.labels), units, order, share)
+    are_single = images.groups is None and len(order) == count
+    if not are_single or not isinstance(images.targets, Boxes | Masks):
+        return _draw(np.zeros(count, np.int64), units, order, share)
+    filled = order[np.isin(order, units[images.targets.has_objects()])]
     if len(filled) > 1:  # each side needs an image with an object
         order = np.r_[filled[0], order[~np.isin(order, filled[[0, -1]])], filled[-1]]
-    return np.isin(np.arange(count), order[: min(max(round(share * count), 1), count - 1)])
+    return np.isin(units, order[: min(max(round(share * count), 1), count - 1)])
 
 
 def label_subset(images: ImageSet, settings: DataSettings) -> ImageSet:
@@ -85,15 +137,9 @@ def _rarest(strata: np.ndarray, units: np.ndarray) -> np.ndarray:
     return stratum[order][np.unique(unit, return_index=True)[1]]
 
 
-def draw(labels: np.ndarray, groups: np.ndarray | None, share: float, seed: int) -> np.ndarray:
-    """A stratified draw of about `share` of each class, in whole groups.
-
-    A class that has two images, or two groups of its own, is on both sides.
-    """
-    strata = _strata(labels)
-    units = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    own = strata if groups is None else _rarest(strata, units)
-    order = np.random.default_rng(seed).permutation(len(own))
+def _draw(strata: np.ndarray, units: np.ndarray, order: np.ndarray, share: float) -> np.ndarray:
+    """The first units of each stratum. One that has two units of its own is on both sides."""
+    own = _rarest(strata, units)
     order = order[np.argsort(own[order], kind="stable")]
     sizes, own = np.bincount(units)[order], own[order]
     totals = np.bincount(own, sizes)

@@ -23,7 +23,7 @@ from selfsup.data.pixels.decode import (
     read_file,
 )
 from selfsup.data.pixels.levels import to_levels, to_picture
-from selfsup.data.pixels.raster import Bands
+from selfsup.data.pixels.raster import BANDS, Bands
 from selfsup.data.targets.boxes import Boxes
 from selfsup.data.targets.labels import Labels
 from selfsup.data.targets.masks import Masks
@@ -32,6 +32,7 @@ from selfsup.storage.pixel_format import RGB, WINDOW, PixelFormat
 
 Indices = Sequence[int] | np.ndarray
 Targets = Labels | Boxes | Masks
+Origin = tuple["ImageSet", np.ndarray, np.ndarray]
 
 
 class ImageSet:
@@ -42,14 +43,17 @@ class ImageSet:
     Attributes:
         targets: What is known about each image.
         groups: (N,) integers, equal for images that belong together (one patient, site or
-            video) and so stay on one side of a hold-out; or None.
+            video) and so stay on one side of a hold-out; or None. Those of 0 or more
+            name the same group in every set.
         pixels: The format of what `load` gives.
+        stored_keys: For a pack, the `identity.image_keys` of the images that it was made from.
     """
 
     targets: Targets | None = None
     groups: np.ndarray | None = None
     max_pixels: int = MAX_PIXELS
     pixels: PixelFormat = RGB
+    stored_keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -116,6 +120,10 @@ class ImageSet:
         """The same images, which `load` converts to the levels of this format."""
         return self if pixels in (None, self.pixels) else _Formatted(self, pixels or RGB)
 
+    def with_pages(self, pages: str | None) -> ImageSet:
+        """The same images, with all pages of a file as its bands if `pages` says so."""
+        return _Stacked(self) if pages == BANDS else self
+
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         """These images as one (N, H, W, channels) array, if one copy from memory gives that."""
         return None
@@ -132,6 +140,10 @@ class ImageSet:
         """The cache's key for these images. None keeps them out of the cache."""
         return None
 
+    def origins(self, indices: np.ndarray) -> list[Origin]:
+        """Each set that reads some of these images, their places in `indices`, and its indices."""
+        return [(self, np.arange(len(indices)), indices)]
+
     def subset(self, indices: Indices) -> ImageSet:
         return Subset(self, np.asarray(indices, dtype=np.int64))
 
@@ -140,6 +152,16 @@ class ImageSet:
         if isinstance(self.targets, Masks):
             return self.subset(np.flatnonzero([own is not None for own in self.targets.sources]))
         return self if self.targets is not None else self.subset([])
+
+    def unannotated(self) -> ImageSet:
+        """The images that have no target yet. One that is annotated as empty is not among them."""
+        if isinstance(self.targets, Boxes):
+            files = FileSet(self.targets.unlabelled, max_pixels=self.max_pixels)
+            return files.with_pages(self.targets.pages).in_format(self.pixels)
+        if isinstance(self.targets, Masks):
+            bare = np.flatnonzero([own is None for own in self.targets.sources])
+            return self.subset(bare).with_targets(None)
+        return self if self.targets is None else self.subset([]).with_targets(None)
 
     def digest(self) -> str:
         """Changes with the images' names and their targets."""
@@ -231,6 +253,9 @@ class Wrapper(_Delegating):
     def _find(self, index: int) -> tuple[ImageSet, int]:
         return self._images, index
 
+    def origins(self, indices: np.ndarray) -> list[Origin]:
+        return self._images.origins(indices)
+
 
 class _Formatted(Wrapper):
     def __init__(self, images: ImageSet, pixels: PixelFormat) -> None:
@@ -246,6 +271,29 @@ class _Formatted(Wrapper):
         found, pixels = self._images.fingerprint(indices), self.pixels
         scale = pixels.top, pixels.bands, pixels.limits.tolist(), pixels.value_range == WINDOW
         return found and Fingerprint(digest([found.which, *scale]), found.state)
+
+
+class _Stacked(Wrapper):
+    def source(self, index: int) -> None:
+        return None
+
+    def is_plain(self, index: int) -> bool:
+        return False
+
+    def bands(self, index: int) -> Bands:
+        if (source := self._images.source(index)) is None:
+            return self._images.bands(index)
+        return read_bands(source, self.max_pixels, name=self.path(index), pages=BANDS)
+
+    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
+        return to_picture(self.bands(index))
+
+    def origins(self, indices: np.ndarray) -> list[Origin]:
+        return ImageSet.origins(self, indices)
+
+    def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
+        found = self._images.fingerprint(indices)
+        return found and Fingerprint(digest([found.which, BANDS]), found.state)
 
 
 class Subset(_Delegating):
@@ -273,9 +321,12 @@ class Subset(_Delegating):
     def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
         return self._whole.fingerprint(self._indices[indices])
 
+    def origins(self, indices: np.ndarray) -> list[Origin]:
+        return self._whole.origins(self._indices[indices])
+
 
 class Chain(_Delegating):
-    """Several sets, one after the other, without labels. No group spans two of them."""
+    """Several sets, one after the other, without labels. Only a named group spans two of them."""
 
     def __init__(self, parts: Sequence[ImageSet]) -> None:
         self._parts = list(parts)
@@ -283,7 +334,7 @@ class Chain(_Delegating):
         self.max_pixels, self.pixels = parts[0].max_pixels, parts[0].pixels
         if any(part.groups is not None for part in parts):
             self.groups = np.concatenate(
-                [start + _group_numbers(part) for start, part in zip(self._starts, parts)]
+                [_group_numbers(part, start) for start, part in zip(self._starts, parts)]
             )
 
     def __len__(self) -> int:
@@ -294,13 +345,12 @@ class Chain(_Delegating):
         part = int(self._starts.searchsorted(index, side="right")) - 1
         return self._parts[part], index - int(self._starts[part])
 
-    def _by_part(self, indices: np.ndarray) -> list[tuple[ImageSet, np.ndarray, np.ndarray]]:
-        """For each part in `indices`: the part, a mask of `indices`, and its own indices."""
+    def _by_part(self, indices: np.ndarray) -> list[Origin]:
+        """For each part in `indices`: the part, its places in `indices`, and its own indices."""
         owners = self._starts.searchsorted(indices, side="right") - 1
-        return [
-            (self._parts[part], owners == part, indices[owners == part] - self._starts[part])
-            for part in np.unique(owners).tolist()
-        ]
+        runs = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
+        parts = zip(self._parts, self._starts, runs)
+        return [(part, run, indices[run] - start) for part, start, run in parts if len(run)]
 
     def block(self, indices: np.ndarray) -> np.ndarray | None:
         whole = None
@@ -326,12 +376,25 @@ class Chain(_Delegating):
             digest(found.state for found in known),
         )
 
+    def origins(self, indices: np.ndarray) -> list[Origin]:
+        return [
+            (origin, run[places], own)
+            for part, run, inner in self._by_part(indices)
+            for origin, places, own in part.origins(inner)
+        ]
 
-def _group_numbers(images: ImageSet) -> np.ndarray:
-    """The groups, numbered from 0. Without groups, each image is its own."""
+
+def unnamed(groups: np.ndarray) -> np.ndarray:
+    """Groups that are only numbered by their place. Being negative, they match no other set's."""
+    return groups - 2**31
+
+
+def _group_numbers(images: ImageSet, first: int) -> np.ndarray:
+    """The groups, those without a name numbered from `first`. Without any, each image is one."""
     if images.groups is None:
-        return np.arange(len(images))
-    return np.unique(images.groups, return_inverse=True)[1]
+        return unnamed(first + np.arange(len(images)))
+    groups = np.asarray(images.groups)
+    return np.where(groups < 0, unnamed(first + np.unique(groups, return_inverse=True)[1]), groups)
 
 
 class FileSet(ImageSet):
@@ -402,7 +465,8 @@ class ArraySet(ImageSet):
         return f"{self._name}[{index}]"
 
     def load(self, index: int, min_side: int | None = None) -> np.ndarray:
-        return to_picture(self.bands(index))
+        with blamed_on(self.path(index)):
+            return to_picture(self.bands(index))
 
     def bands(self, index: int) -> Bands:
         return Bands(np.atleast_3d(self._pixels[index]).copy())

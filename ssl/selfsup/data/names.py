@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator
@@ -45,6 +46,10 @@ _IMAGE_FOLDER = re.compile(r"(jpeg|png)?images?|imgs?", re.I)
 _DOCUMENT = re.compile(r"(?i)readme|licen[cs]e|citation|copying|changelog|.*\.(md|pdf|html?|bib)$")
 
 
+def stem_of(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
@@ -58,8 +63,17 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+def is_http(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def without_query(path: str) -> str:
+    """An HTTP address without what follows its file's name, such as `?download=true`."""
+    return path.partition("?")[0] if is_http(path) else path
+
+
 def is_video_name(name: str) -> bool:
-    return name.lower().endswith(VIDEO_SUFFIXES)
+    return without_query(name).lower().endswith(VIDEO_SUFFIXES)
 
 
 def is_document(name: str) -> bool:
@@ -103,6 +117,11 @@ def split_word(name: str) -> str | None:
     spellings = (name, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))  # also `trainLabels`
     words = next(filter(None, (_SPLIT_WORD.findall(each.lower()) for each in spellings)), None)
     return re.sub("[-_]", "", words[-1]) if words else None
+
+
+def without_split_words(name: str) -> str:
+    """The letters of a name that say no split: `masks` for `Train_masks2`."""
+    return re.sub(r"train(ing)?|val(id(ation)?)?|test(ing)?|[\W\d_]", "", name.lower())
 
 
 def printable(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,30 +12,33 @@ import numpy as np
 
 from selfsup.console import logger, warn_once
 from selfsup.data.dataset import BOXES, HELD_OUT, LABELS, MASKS, Dataset
-from selfsup.data.holdout import label_subset
+from selfsup.data.doubts import find_doubts, refuse_doubts
+from selfsup.data.groups import with_path_groups
+from selfsup.data.holdout import is_earlier_source, label_subset
 from selfsup.data.images import Chain, FileSet, ImageSet
-from selfsup.data.names import EXTENSIONS, group_number, is_image_name
+from selfsup.data.names import EXTENSIONS, is_image_name
 from selfsup.data.parts import in_parts
 from selfsup.data.readers.boxes.read import read_boxes
 from selfsup.data.readers.folders import all_images
 from selfsup.data.readers.levels import with_class_folders, with_stated_levels
-from selfsup.data.readers.lists.stated import checked
+from selfsup.data.readers.lists.stated import checked, folder_level
 from selfsup.data.readers.masks.read import drawn_masks, masks_beside, read_masks
 from selfsup.data.readers.recognise import read_source
 from selfsup.data.readers.tables import UnclearTable
 from selfsup.data.settings import DataSettings, unopened
-from selfsup.data.splits import HOLDOUT, Splits, choose_splits
+from selfsup.data.splits import HOLDOUT, Splits, choose_splits, held_out_parts
 from selfsup.data.store.video import as_frames
 from selfsup.errors import NoTargets, SelfsupError
+from selfsup.storage.seen import Seen
 
-_LARGEST_DEFAULT_SIZE = 224
+LARGEST_DEFAULT_SIZE = 224
 _SMALL_IMAGE = 64
 _EXPECTED = {
     BOXES: "is not a detection set. Expected COCO, VOC, YOLO, LabelMe or CVAT files, or a CSV of "
     "boxes, in one of the layouts in docs/detection.md.",
     MASKS: "is not a segmentation set. Expected images/ beside masks/, a.jpg beside a_mask.png, or "
-    "COCO or YOLO polygons: see docs/segmentation.md. For other folders, set "
-    "data.source=dict(type='MaskFolders', images=..., masks=...).",
+    "COCO or YOLO polygons: see docs/segmentation.md. For any other layout, give a table with the "
+    "columns `path` and `mask`, or data.source=dict(type='MaskFolders', images=..., masks=...).",
 }
 
 
@@ -55,7 +59,8 @@ def open_dataset(source: Any, settings: DataSettings, targets: str | None = LABE
     if dataset is None:
         dataset = read_source(source, settings)
         dataset = replace(dataset, opened_from=source, opened_with=settings.reading)
-        dataset = _in_parts(dataset, settings) if dataset.targets == LABELS else dataset
+        finish = _in_parts if dataset.targets == LABELS else _with_groups
+        dataset = finish(dataset, settings)
     if targets is None:
         return dataset.original or dataset
     return dataset if dataset.targets == LABELS else _only_images(dataset, settings)
@@ -73,24 +78,46 @@ def _already_open(source: Any, settings: DataSettings) -> Dataset | None:
 def _with_targets(source: Any, known: Dataset | None, settings: DataSettings, kind: str) -> Dataset:
     """A folder may hold both boxes and mask files. Without mask files, polygons are drawn."""
     known = known and (known.original or known)
+    if kind == MASKS and not known and checked(settings.columns).get("mask") is not None:
+        known = _without_labels(source, settings)
     known_boxes = known if known and known.targets == BOXES else None
     if known and known.targets == kind:
         found = known
     elif kind == MASKS and (masks := read_masks(source, settings)):
-        found = masks
+        found = _with_groups(masks, settings)
     elif boxes := known_boxes or read_boxes(source, settings):
-        found = drawn_masks(boxes, settings) if kind == MASKS else boxes
+        found = _with_groups(drawn_masks(boxes, settings) if kind == MASKS else boxes, settings)
     elif isinstance(source, str) and not os.path.exists(source):
         raise NoTargets(f"No such file or folder: {source}")
     else:
-        raise NoTargets(f"{source} {_EXPECTED[kind]}")
+        try:
+            found = _without_labels(source, settings)
+            causes = [] if found.targets == kind else find_doubts(found, settings) or found.notes
+        except SelfsupError as error:
+            found, causes = Dataset("", {}), [str(error)]
+        if found.targets != kind:
+            raise NoTargets("\n".join([f"{source} {_EXPECTED[kind]}", *causes[:3]]))
     found = found.complete(found, settings) if found.complete else found
     return replace(found, opened_from=source, opened_with=found.opened_with or settings.reading)
 
 
+def _without_labels(source: Any, settings: DataSettings) -> Dataset:
+    """A table that has both labels and masks is a set of masks once its labels are left out."""
+    columns = {**checked(settings.columns), "label": None}
+    return open_dataset(source, replace(settings, source=None, columns=columns), None)
+
+
+def _with_groups(dataset: Dataset, settings: DataSettings) -> Dataset:
+    """A set of boxes or masks, in the groups that its paths show."""
+    level = folder_level(checked(settings.columns).get("group"))
+    if is_earlier_source(settings):  # its run drew a hold-out without them
+        return dataset
+    return dataset.map(lambda images: with_path_groups(images, level, by_subject=True))
+
+
 def _only_images(dataset: Dataset, settings: DataSettings) -> Dataset:
     """A set of boxes or masks for pretraining, with the hold-out of a detector or segmenter."""
-    notes, splits, held = dataset.notes, {}, HELD_OUT
+    notes, splits = dataset.notes, {}
     if name := dataset.training_split:
         splits["train"] = dataset.splits[name]
         scored_here = settings.val_source is None or dataset.is_from(settings.val_source)
@@ -100,10 +127,10 @@ def _only_images(dataset: Dataset, settings: DataSettings) -> Dataset:
             if chosen.query_split == HOLDOUT:
                 splits["val"] = chosen.queries
         if dataset.targets == BOXES:
-            extra = dataset.splits[name].boxes.unlabelled
-            splits["unlabelled"] = FileSet(extra, max_pixels=settings.max_pixels)
-            held = (chosen.query_split,)  # the annotations of the others stay unread
-    splits = {name: dataset.splits[name] for name in held if name in dataset.splits} | splits
+            splits["unlabelled"] = dataset.splits[name].unannotated()
+    splits = {
+        name: part for name, part in held_out_parts(dataset).items() if name in HELD_OUT
+    } | splits
     bare = {name: images.with_targets(None) for name, images in splits.items()}
     notes = [f"This is a {dataset.kind}: its {dataset.targets} are not used here.", *notes]
     images = Dataset(dataset.kind, bare, notes, original=dataset, opened_from=dataset.opened_from)
@@ -120,11 +147,11 @@ def _in_parts(dataset: Dataset, settings: DataSettings) -> Dataset:
         )
     dataset = with_stated_levels(dataset, checked(settings.columns))
     notes, faults, splits = list(dataset.notes), list(dataset.faults), {}
-    for split, images in dataset.splits.items():
-        frames = as_frames(images, settings.frame_interval, faults, notes)
-        splits[split] = parts = in_parts(frames, settings.tile, notes)
+    for number, (split, images) in enumerate(dataset.splits.items(), 1):
+        frames = as_frames(with_path_groups(images), settings.frame_interval, faults, notes)
+        splits[split] = parts = in_parts(frames, settings.tile, notes, settings.pages)
         if images.groups is None and parts.groups is not None:  # each split counts its files from 0
-            parts.groups = parts.groups + group_number(split)
+            parts.groups = parts.groups - (number << 32)
     if not any(map(len, splits.values())):
         raise SelfsupError(f"{dataset} has no images. {faults[-1]}")
     return replace(dataset, splits=splits, notes=notes, faults=faults)
@@ -150,6 +177,8 @@ def open_splits(settings: DataSettings, targets: str = LABELS, supervised: bool 
     """`choose_splits` for the sources of `settings`."""
     dataset, other = open_dataset(settings.source, settings, targets), settings.val_source
     other = None if other is None else open_dataset(other, settings, targets)
+    for each in filter(None, (dataset, other)):
+        refuse_doubts(each, settings)
     return choose_splits(dataset, other, settings, supervised)
 
 
@@ -158,8 +187,8 @@ def supervised_splits(settings: DataSettings, targets: str = LABELS) -> Splits:
     return open_splits(settings, targets, supervised=True)
 
 
-def images_to_learn(settings: DataSettings, targets: str) -> tuple[ImageSet, list[str] | None]:
-    """The images whose targets a model learns, and the paths of any hold-out that was drawn."""
+def images_to_learn(settings: DataSettings, targets: str) -> tuple[ImageSet, Seen]:
+    """The images whose targets a model learns, and the record of that."""
     splits = supervised_splits(settings, targets)
     if not splits.bank:
         source = settings.val_source or settings.source
@@ -170,7 +199,7 @@ def images_to_learn(settings: DataSettings, targets: str) -> tuple[ImageSet, lis
         )
     if len(images := label_subset(splits.bank, settings)) < len(splits.bank):
         logger.info(f"Training on the {targets} of {len(images):,} of {len(splits.bank):,} images.")
-    return images, splits.drawn()
+    return images, splits.record(images)
 
 
 def has_masks(settings: DataSettings) -> bool:
@@ -185,11 +214,12 @@ def has_masks(settings: DataSettings) -> bool:
     return has_shapes and bool(splits.bank) and bool(splits.queries)
 
 
-def all_files(dataset: Dataset) -> list[str]:
-    """The images of a set of boxes or masks, each once, whether annotated or not."""
+def all_files(dataset: Dataset, more: Sequence[str] = ()) -> ImageSet:
+    """The images of a set of boxes, each once, whether annotated or not. And any `more`."""
     parts = list(dataset.splits.values())
-    bare = [p for part in parts if dataset.targets == BOXES for p in part.boxes.unlabelled]
-    return list(dict.fromkeys([*(path for part in parts for path in part.paths()), *sorted(bare)]))
+    bare = sorted(path for part in parts for path in part.boxes.unlabelled)
+    paths = dict.fromkeys([*(path for part in parts for path in part.paths()), *bare, *more])
+    return FileSet(paths, max_pixels=parts[0].max_pixels).with_pages(parts[0].boxes.pages)
 
 
 def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
@@ -197,7 +227,7 @@ def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
     settings = settings or DataSettings()
 
     def tiled(images: ImageSet) -> ImageSet:
-        return in_parts(images, settings.tile, [])
+        return in_parts(images, settings.tile, [], settings.pages)
 
     if _is_path_list(source):
         if not source:
@@ -212,8 +242,10 @@ def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
             raise
         warn_once(f"The images are read without labels. {error}")
         return tiled(all_images(os.path.expanduser(source), settings))
-    if dataset.targets != LABELS:
-        return tiled(FileSet(all_files(dataset), max_pixels=settings.max_pixels))
+    if dataset.targets == BOXES:
+        return tiled(all_files(dataset))
+    if dataset.targets == MASKS:
+        return tiled(Chain(list(dataset.splits.values())))
     sets = list(dataset.splits.values())
     if dataset.partial:
         everything = tiled(all_images(dataset.opened_from, settings))
@@ -226,18 +258,22 @@ def open_images(source: Any, settings: DataSettings | None = None) -> ImageSet:
     return images
 
 
-def resolve_settings(settings: DataSettings) -> DataSettings:
-    """`settings` with `image_size` and `crop_ratio` filled in from the images."""
+def resolve_settings(settings: DataSettings, largest: int = LARGEST_DEFAULT_SIZE) -> DataSettings:
+    """`settings` with `image_size` filled in from the images, up to `largest`."""
     size, ratio = settings.image_size, settings.crop_ratio
     if size is None:
-        dataset = open_dataset(settings.source, settings)
-        size = min(next(iter(dataset.splits.values())).typical_side(), _LARGEST_DEFAULT_SIZE)
-        if size > _SMALL_IMAGE:
+        size = min(_some_images(settings).typical_side(), largest)
+        if _SMALL_IMAGE < size < largest:
             size -= size % 16  # whole patches for a ViT
     if isinstance(size, bool) or not isinstance(size, int) or size < 1:
         raise SelfsupError(f"The image size must be a positive whole number, but is {size!r}.")
-    if ratio is None:
-        ratio = 1.0 if size <= _SMALL_IMAGE else 0.875
-    if not isinstance(ratio, int | float) or not 0 < ratio <= 1:
+    if ratio is not None and not (isinstance(ratio, int | float) and 0 < ratio <= 1):
         raise SelfsupError(f"data.crop_ratio must be above 0 and at most 1, but is {ratio!r}.")
-    return replace(settings, image_size=size, crop_ratio=ratio)
+    return replace(settings, image_size=size)
+
+
+def _some_images(settings: DataSettings) -> ImageSet:
+    """The first split of the source. A command that takes any images may have no set."""
+    if isinstance(settings.source, Dataset):
+        return next(iter(open_dataset(settings.source, settings).splits.values()))
+    return open_images(settings.source, settings)

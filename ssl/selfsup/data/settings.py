@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from selfsup.data.pixels.raster import BANDS, SLICES
+from selfsup.errors import SelfsupError
 from selfsup.storage.pixel_format import PixelFormat
+from selfsup.storage.seen import Seen
 
+EMPTY, UNLABELLED = "empty", "unlabelled"
+
+_CHOICES = {"missing_annotations": (EMPTY, UNLABELLED), "pages": (BANDS, SLICES)}
 _READING = (
     *("encoding", "columns", "tile", "frame_interval", "ignore_index"),
-    *("max_pixels", "max_annotation_mb"),
+    *("max_pixels", "max_annotation_mb", "missing_annotations", "mask_values", "pages"),
 )
 
 
@@ -24,10 +30,13 @@ class DataSettings:
             command opens it once, and then passes the `Dataset` on in its place.
         val_source: A labelled set that supplies the kNN bank and the queries instead.
         image_size: Side of the model's input. None follows the images, up to 224.
-        crop_ratio: Share of the shorter side kept for evaluation. None: 0.875, or 1 up to 64 px.
+        crop_ratio: Share of the shorter side kept for evaluation. None keeps the whole image.
         holdout: Share held out of a labelled set that has no validation split.
         split_seed: Seed of that split and of label subsets. It is not the run's seed, so that
             runs with different seeds are scored on the same images.
+        watch_test: Score on `test` where there is no `val`, and draw no hold-out. Nothing is then
+            chosen by the scores.
+        unseen_by: Further WEIGHTS whose learned images are not validated on, to compare runs.
         label_fraction: Share of the labelled training images that supervised training sees.
         cache_mb: Memory for decoded pixels on each machine. None: a quarter of it. 0: no cache.
         max_unreadable: Share of unreadable training images past which a run stops.
@@ -40,12 +49,18 @@ class DataSettings:
         display: The one or three channels that pictures show. None: the first ones.
         tile: Cut every image into tiles of this side, at its own resolution.
         encoding: The text encoding of lists and tables that are not UTF-8.
-        columns: A table's columns by role: `path`, `label` (a name or a list), `split`, `group`.
+        columns: A table's columns by role: `path`, `label`, `mask`, `split` and `group`.
         ignore_index: The value in masks that is neither trained on nor scored.
+        mask_values: The class of each value, range or colour in masks. None ignores a value.
+        pages: Whether the pages of a file are `bands` of one image, or `slices`. None: as it says.
+        confirmed: The doubts about the set that the user has answered, such as `classes`.
+        missing_annotations: What an image without an annotation file is: `empty` or `unlabelled`.
+            None: empty in YOLO, and unlabelled in every other format.
         frame_interval: Seconds between the frames taken from a video. None: 1, where there are
             only videos.
         pixels: The format that follows from `channels`, `value_range`, `display` and the images.
             It is worked out, and not set in a config.
+        seen: The record of the models at hand. It comes from their weights, and not from a config.
     """
 
     source: Any = None
@@ -67,8 +82,20 @@ class DataSettings:
     encoding: str | None = None
     columns: Mapping[str, Any] | None = None
     ignore_index: int | None = 255
+    mask_values: Mapping[Any, Any] | None = None
+    pages: str | None = None
+    confirmed: Sequence[str] = ()
+    missing_annotations: str | None = None
     frame_interval: float | None = None
     pixels: PixelFormat | None = None
+    watch_test: bool = False
+    unseen_by: Sequence[str] = ()
+    seen: Seen = field(default_factory=Seen, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for key, choices in _CHOICES.items():
+            if (value := getattr(self, key)) not in (None, *choices):
+                raise SelfsupError(f"data.{key} must be {' or '.join(choices)}, not {value!r}.")
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> DataSettings:
@@ -76,6 +103,8 @@ class DataSettings:
         from selfsup.registry import check_arguments
 
         check_arguments(cls, values, "data")
+        if not isinstance(values.get("unseen_by", ()), list | tuple):
+            raise SelfsupError("data.unseen_by must be a list of weights, such as [runs/first].")
         return cls(**values)
 
     @property
@@ -88,7 +117,8 @@ class DataSettings:
         return replace(self, source=unopened(self.source), val_source=unopened(self.val_source))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self.plain())  # a worker process needs only the images that it is handed
+        # A worker process needs only the images that it is handed.
+        return {**vars(self.plain()), "seen": Seen()}
 
 
 def unopened(source: Any) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 
 from selfsup.console import progress
 from selfsup.data import audit
-from selfsup.data.dataset import BOXES, HELD_OUT, LABELS, UNSPLIT, Dataset, class_counts
+from selfsup.data.dataset import BOXES, HELD_OUT, LABELS, Dataset, class_counts
+from selfsup.data.doubts import find_doubts
 from selfsup.data.formats import find_format
 from selfsup.data.images import FileSet, ImageSet
 from selfsup.data.inventory import STRAY_TABLE, UNNAMED, Inventory
@@ -34,7 +35,8 @@ def summarise(dataset: Dataset, settings: DataSettings) -> Report:
     splits = dict(dataset.splits)
     if dataset.targets == BOXES:
         bare = sorted({path for part in splits.values() for path in part.boxes.unlabelled})
-        splits["unlabelled"] = FileSet(bare, max_pixels=settings.max_pixels)
+        pages = next((part.boxes.pages for part in splits.values()), None)
+        splits["unlabelled"] = FileSet(bare, max_pixels=settings.max_pixels).with_pages(pages)
     report["files"] = _files(dataset, splits, settings, report)
     if "train" in splits:
         splits.pop("trainval", None)  # the same files again
@@ -65,6 +67,7 @@ def _describe(dataset: Dataset, settings: DataSettings) -> Report:
     problems, notes = list(dataset.faults), []
     try:
         dataset = open_dataset(dataset, settings, dataset.targets)
+        problems += find_doubts(dataset, settings)
         if dataset.targets == LABELS or dataset.training_split:
             notes = choose_splits(dataset, None, settings).notes
     except SelfsupError as error:
@@ -77,7 +80,7 @@ def _describe(dataset: Dataset, settings: DataSettings) -> Report:
         if isinstance(images.targets, Boxes):
             own |= _count_boxes(images.targets, name, problems, notes)
         elif isinstance(images.targets, Masks) and images.classes:
-            own |= _count_pixels(images.targets, name, problems)
+            own |= _count_pixels(images.targets, problems)
         else:
             own["per_class"] = dict(zip(images.classes, class_counts(images).tolist()))
     if dataset.targets != LABELS and "train" in counts:
@@ -85,7 +88,6 @@ def _describe(dataset: Dataset, settings: DataSettings) -> Report:
     details: Report = {}
     if dataset.targets == BOXES:
         details["format"] = dataset.kind.split()[0]
-        notes += _shared_files(dataset.splits)
     elif dataset.targets == LABELS:
         labels = (images.labels for images in dataset.splits.values())
         details["multi_label"] = any(own is not None and own.ndim == 2 for own in labels)
@@ -124,7 +126,7 @@ def _count_boxes(boxes: Boxes, split: str, problems: list[str], notes: list[str]
     }
 
 
-def _count_pixels(masks: Masks, split: str, problems: list[str]) -> Report:
+def _count_pixels(masks: Masks, problems: list[str]) -> Report:
     """Every mask is read."""
     rows = np.flatnonzero(masks.has_objects()).tolist()
     counts = np.zeros(len(masks.classes) + 1, np.int64)
@@ -132,15 +134,12 @@ def _count_pixels(masks: Masks, split: str, problems: list[str]) -> Report:
         try:
             counts += np.bincount(masks.mask(row).ravel() + 1, minlength=len(counts))
         except SelfsupError as error:
-            if not isinstance(error, UnreadableImage) or error.path != masks.paths[row]:
+            if not isinstance(error, UnreadableImage) or error.path != masks.images[row].path:
                 problems.append(str(error))  # unreadable images have their own key
-    bare = [path for path, source in zip(masks.paths, masks.sources) if source is None]
-    if rows or split != "test":  # a test split often comes without them
-        problems += [f"{path} has no mask." for path in bare]
     ignored, *pixels = counts.tolist()
     return {
         "masks": len(rows),
-        "images_without_masks": len(bare),
+        "images_without_masks": sum(source is None for source in masks.sources),
         "ignored_pixels": ignored,
         "labelled_pixels": sum(pixels),
         "per_class": dict(zip(masks.classes, pixels)),
@@ -196,15 +195,6 @@ def _pixel_format(
     return pixels
 
 
-def _shared_files(splits: Mapping[str, ImageSet]) -> list[str]:
-    trained = set(splits["train"].paths() if "train" in splits else ())
-    return [
-        f"{len(shared)} images are in both train and {name}, such as {min(shared)}."
-        for name in HELD_OUT
-        if name in splits and (shared := trained.intersection(splits[name].paths()))
-    ]
-
-
 def _shared_groups(splits: Mapping[str, ImageSet]) -> list[str]:
     train, problems = splits.get("train"), []
     for name, held in splits.items():
@@ -212,8 +202,8 @@ def _shared_groups(splits: Mapping[str, ImageSet]) -> list[str]:
             continue
         if len(shared := np.flatnonzero(np.isin(held.groups, train.groups))):
             problems.append(
-                f"{len(shared):,} image(s) of {name} are in a group that train has too, which "
-                f"raises the scores, such as {held.path(int(shared[0]))}."
+                f"{len(shared):,} image(s) of {name} are in a group that train has too, such as "
+                f"{held.path(int(shared[0]))}. Training leaves that group out."
             )
     return problems
 
@@ -259,15 +249,10 @@ def _problems(report: Report) -> list[str]:
     copies = sum(leak["identical"] for leak in report["leaks"])
     if copies:
         problems.append(
-            f"{copies:,} held-out image(s) leak: training sees them too, which raises the scores."
+            f"{copies:,} held-out image(s) leak: train has copies, which training leaves out."
         )
     if count := len(report["leaks"]) - copies:
         problems.append(f"{count:,} held-out image(s) look like copies of training images.")
     if count := len(report["label_conflicts"]):
         problems.append(f"{count:,} picture(s) appear more than once, with different labels.")
-    if report["duplicates"] and report["classes"] and UNSPLIT in report["splits"]:
-        problems.append(
-            f"{len(report['duplicates']):,} picture(s) appear more than once, and copies can land "
-            "on both sides of the hold-out."
-        )
     return problems

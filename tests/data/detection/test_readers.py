@@ -334,9 +334,10 @@ def test_voc_07_and_12_train_together_and_test_on_07(tmp_path):
         write(root / "ImageSets/Main/val.txt", f"{year}1\n")
         write(root / "ImageSets/Main/trainval.txt", f"{year}0\n{year}1\n")
         write(root / "ImageSets/Main/test.txt", f"{year}2\n")
-    train = open_detection(tmp_path, "train")
+    watching = DataSettings(watch_test=True)
+    train = open_detection(tmp_path, "train", watching)
     assert train.image_ids == ["VOC20070", "VOC20071", "VOC20120", "VOC20121"]
-    assert open_detection(tmp_path).image_ids == ["VOC20072"]
+    assert open_detection(tmp_path, None, watching).image_ids == ["VOC20072"]
     listed = tmp_path / "VOC2007/ImageSets/Main/trainval.txt"
     assert open_detection(listed, "all").image_ids == ["VOC20070", "VOC20071"]
 

@@ -1,9 +1,13 @@
 """CSV files of boxes, LabelMe and CVAT, against the same scenes as the other formats."""
 
+import base64
+import io
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
 from selfsup.api.check import check
@@ -13,7 +17,7 @@ from selfsup.data.targets import shapes as masks
 from selfsup.errors import SelfsupError
 from tests.data.detection.test_readers import ROBOFLOW, TRAIN, VAL, assert_holds
 from tests.detection_sets import CLASSES, scenes, write, write_picture
-from tests.opened_sets import is_detection_set, open_detection
+from tests.opened_sets import is_detection_set, open_detection, open_masks
 
 
 def pictures(folder, found, stem="img"):
@@ -132,7 +136,7 @@ def test_labelme_shapes(tmp_path):
     found = open_detection(tmp_path, "all")
     np.testing.assert_allclose(found.images[0].boxes, [[0, 0, 28, 8], [25, 25, 35, 35]])
     np.testing.assert_allclose(found.images[0].areas, [64, 25 * np.pi], rtol=0.01)
-    assert found.classes == ("a", "b") and "1 point shape(s) are not used." in found.notes
+    assert found.classes == ("a", "b") and "1 point shape(s) are no boxes." in found.notes
     write(tmp_path / "img0.json", json.dumps(dict(shapes=[dict(label="a")], imagePath="x")))
     with pytest.raises(SelfsupError, match=r"img0\.json .* lacks 'points'"):
         open_detection(tmp_path, "all")
@@ -151,3 +155,56 @@ def test_cvat_shapes_and_tracks(tmp_path):
     np.testing.assert_allclose(image.boxes, [[18, 12, 22, 32], [5, 5, 7, 7], [1, 1, 9, 5]])
     drawn = coco_mask.decode(masks.to_rle(image.masks[1], image.boxes[1], image.size))
     assert drawn[5:7, 4:7].tolist() == [[0, 1, 1], [0, 0, 1]] and drawn.sum() == 3
+
+
+def square(label, low, high):
+    return dict(label=label, points=[[low, low], [high, low], [high, high], [low, high]])
+
+
+def drawn(root, shapes=None, **more):
+    """The pixels of each class in the mask of one image, by LabelMe's `shapes` if given."""
+    if shapes is not None:
+        pictures(root, [[]])
+        content = dict(shapes=shapes, imagePath="img0.png", **more)
+        write(root / "img0.json", json.dumps(content, indent=2))
+    images = open_masks(root).splits["all"]
+    return Counter(np.array([*images.classes, "ignored"])[images.masks.mask(0)].ravel().tolist())
+
+
+def test_labelme_draws_in_order_and_has_reserved_names(tmp_path):
+    found = drawn(tmp_path, [square("below", 0, 20), square("above", 10, 40)])
+    assert (found["below"], found["above"]) == (300, 900)
+    shapes = [square("ring", 0, 30), square("_background_", 10, 20), square("__ignore__", 30, 40)]
+    assert drawn(tmp_path, shapes) == dict(ring=800, ignored=100, background=64 * 48 - 900)
+    report = check(tmp_path)
+    assert (report["classes"], report["splits"]["all"]["boxes"]) == (["ring"], 1)
+
+
+def test_labelme_bitmaps_and_strokes(tmp_path):
+    Image.fromarray(np.eye(40, dtype=bool)).save(file := io.BytesIO(), "PNG")
+    text = base64.b64encode(file.getvalue()).decode()
+    brush = dict(label="crack", points=[[20, 4], [59, 43]], shape_type="mask", mask=text)
+    assert drawn(tmp_path, [brush])["crack"] == 40
+    assert open_detection(tmp_path, "all").images[0].boxes.tolist() == [[20, 4, 60, 44]]
+    line, canvas = [(3, 5), (30, 20), (70, 22)], Image.new("1", (64, 48))
+    ImageDraw.Draw(canvas).line(line, 1, 10)  # as LabelMe's shape_to_mask does
+    stroke = dict(label="vein", points=line, shape_type="linestrip")
+    assert drawn(tmp_path, [stroke])["vein"] == np.sum(canvas)
+
+
+def test_labelme_with_many_points_and_an_embedded_image(tmp_path):
+    turn = np.linspace(0, 6.2, 30)
+    cell = dict(label="cell", points=(np.c_[np.cos(turn), np.sin(turn)] * 20 + 24).tolist())
+    assert drawn(tmp_path, [cell] * 40, imageData="A" * 200_000)["cell"] > 1200
+    assert check(tmp_path)["splits"]["all"]["masks"] == 40
+
+
+def test_cvat_draws_by_z_order_and_names_frames_without_an_extension(tmp_path):
+    write_picture(tmp_path / "images/frame_000000.PNG", [])
+    shapes = (
+        '<polygon label="above" z_order="2" points="10,10;40,10;40,40;10,40"/>'
+        '<polygon label="below" z_order="-1" points="0,0;20,0;20,20;0,20"/>'
+    )
+    image = f'<image name="frame_000000" width="64" height="48">{shapes}</image>'
+    write(tmp_path / "annotations.xml", f"<annotations>{image}</annotations>")
+    assert drawn(tmp_path) == dict(above=900, below=300, background=64 * 48 - 1200)

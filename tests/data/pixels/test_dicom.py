@@ -13,6 +13,7 @@ from selfsup.data.images import FileSet
 from selfsup.data.parts import in_parts
 from selfsup.data.pixels.decode import UnreadableImage, decode, opened, read_bands
 from selfsup.data.pixels.dicom import is_dicom_file
+from selfsup.data.pixels.levels import missing
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 
@@ -108,3 +109,33 @@ def test_files_that_pydicom_cannot_decode_are_named():
         if pydicoms_own(path) is None:
             with pytest.raises(SelfsupError, match=path.name):
                 read_bands(path)
+
+
+@pytest.mark.parametrize("photometric", ["MONOCHROME1", "MONOCHROME2"])
+def test_an_inverse_presentation_inverts_once(photometric):
+    bands = read_bands(written(STORED[0], photometric, PresentationLUTShape="INVERSE"))
+    assert np.array_equal(bands.values[..., 0], 4095 - STORED[0])
+
+
+@pytest.mark.parametrize(("value", "limit"), [(0, 50), (599, 500)])
+def test_the_whole_padding_range_is_no_data(value, limit):
+    tags = dict(PixelPaddingValue=value, PixelPaddingRangeLimit=limit)
+    bands = read_bands(written(STORED[0], RescaleSlope=2, RescaleIntercept=-9, **tags))
+    padded = np.isin(STORED[0], range(min(value, limit), max(value, limit) + 1))
+    assert np.array_equal(missing(bands, bands.values)[..., 0], padded)
+
+
+@pytest.mark.parametrize("name", ["JPGExtended.dcm", "SC_rgb_jpeg_gdcm.dcm"])
+def test_jpeg_of_12_bits_or_without_loss_names_its_decoder(name):
+    if pydicoms_own(SAMPLES / name) is not None:
+        pytest.skip("a decoder is installed")
+    with pytest.raises(SelfsupError, match="pip install pylibjpeg pylibjpeg-libjpeg"):
+        read_bands(SAMPLES / name)
+
+
+def test_frames_that_are_only_claimed_are_not_counted(tmp_path):
+    (tmp_path / "a.dcm").write_bytes(written(STORED, NumberOfFrames=2_000_000_000))
+    frames = in_parts(FileSet(["a.dcm"], tmp_path), 8, [])
+    assert len(frames) == 1
+    with pytest.raises(UnreadableImage, match="claims more frames"):
+        frames.load(0)

@@ -11,14 +11,15 @@ from PIL import Image
 
 from selfsup.api.pack import pack
 from selfsup.data.batches.evaluation import EvaluationSet
-from selfsup.data.formats import continuing, find_format, fitted
+from selfsup.data.formats import find_format
 from selfsup.data.images import ArraySet, FileSet
 from selfsup.data.opening import open_images
-from selfsup.data.parts import in_parts
+from selfsup.data.parts import PartSet, in_parts
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.resize import center_view
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
+from selfsup.models.input_scale import continuing, fitted
 from selfsup.storage.pixel_format import RGB, PixelFormat
 from selfsup.storage.preprocessing import IMAGENET_MEAN, Preprocessing
 from tests.data.pictures import picture
@@ -86,13 +87,11 @@ def test_sparse_bright_spots_are_data():
     assert found(values).value_range[1] == 3000
 
 
-def test_what_is_clipped_or_on_another_scale_is_said(capsys):
+def test_what_is_clipped_is_said():
     values = noise(40, 1)
     values[0, :4, :4] = 40000
     pixels, notes = find_format(ArraySet(values), DataSettings())
     assert pixels.value_range[1] < 4096 and "1 of 40" in notes[0]
-    fitted(Preprocessing().with_pixels(pixels), ArraySet(RAMP[None]), DataSettings())
-    assert "values 0 to 1. If their units differ" in capsys.readouterr().out
 
 
 def test_bands_in_other_units_get_their_own_range():
@@ -200,7 +199,8 @@ def test_tiles_cover_each_scene_at_its_own_resolution(tmp_path, suffix):
         Image.fromarray(scene).save(tmp_path / f"{number}.{suffix}")
     whole = FileSet(sorted(tmp_path.iterdir()), labels=np.array([1, 0]), classes="ab")
     tiles = in_parts(whole, 32, [])
-    assert tiles.labels.tolist() == [1] * 8 + [0] and tiles.groups.tolist() == [0] * 8 + [1]
+    assert tiles.labels.tolist() == [1] * 8 + [0]
+    assert (tiles.groups == tiles.groups[0]).tolist() == [True] * 8 + [False]
     rebuilt = np.zeros_like(scenes[0])
     for index in range(8):
         x, y = (int(part[2:]) for part in tiles.path(index).split("#")[1].split("&"))
@@ -216,3 +216,11 @@ def test_the_trees(real_data):
         assert np.array_equal(
             images.in_format(pixels).load(index), tifffile.imread(images.path(index))
         )
+
+
+def test_too_many_tiles_are_refused_before_they_are_listed():
+    scenes = ArraySet(np.broadcast_to(np.uint8(0), (1, 8, 8)))
+    with pytest.raises(SelfsupError, match="8 pixels or more"):
+        in_parts(scenes, 1, [])
+    with pytest.raises(SelfsupError, match=r"15,625,000,000 .* larger data\.tile"):
+        PartSet(scenes, np.array([[1, 10**6, 10**6, 1]]), 8)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import struct
 import sys
 import tracemalloc
@@ -215,3 +216,46 @@ def test_huge_files_and_pipes_are_reported_without_being_read(tmp_path):
             decode(Path(tmp_path, f"{name}.jpg"))
     with pytest.raises(UnreadableImage, match="regular"):
         image_size(tmp_path / "pipe.jpg")
+
+
+def ndpi(image):
+    """Hamamatsu's layout: 64-bit offsets, and one JPEG whose restart markers make tiles."""
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "JPEG", subsampling=0, restart_marker_blocks=2)
+    jpeg, (height, width) = file.getvalue(), image.shape[:2]
+    scan = jpeg.index(b"\xff\xda") + 14
+    starts = [scan, *(m.end() for m in re.compile(rb"\xff[\xd0-\xd7]").finditer(jpeg, scan))]
+    table = struct.pack(f"<{len(starts)}I", *starts)
+    numbers = {256: width, 257: height, 258: 8, 259: 7, 262: 6, 273: 12 + len(table), 277: 3}
+    numbers |= {278: height, 279: len(jpeg), 65420: 1}
+    tags = [(code, 4, 1, value) for code, value in numbers.items()]
+    tags += [(271, 2, 2, ord("H")), (65426, 4, len(starts), 12)]
+    entries = b"".join(struct.pack("<HHII", *tag) for tag in sorted(tags))
+    directory = struct.pack("<H", len(tags)) + entries + bytes(8 + 4 * len(tags))
+    return b"II*\0" + struct.pack("<Q", 12 + len(table + jpeg)) + table + jpeg + directory, jpeg
+
+
+def test_tiles_of_an_ndpi_slide(tmp_path):
+    slide, jpeg = ndpi(picture(0, 64, 48))
+    (tmp_path / "a.ndpi").write_bytes(slide)
+    for box in (np.s_[:, :], np.s_[5:30, 20:50]):
+        tile = read_bands(tmp_path / "a.ndpi", frame=0, box=box).values
+        assert np.abs(tile.astype(int) - np.array(Image.open(io.BytesIO(jpeg)))[box]).max() <= 1
+    with open(tmp_path / "a.ndpi", "r+b") as file:  # the directory again, past 4 GB of hole
+        directory = slide[struct.unpack_from("<Q", slide, 4)[0] :]
+        os.pwrite(file.fileno(), directory, 2**32 + 16)
+        os.pwrite(file.fileno(), struct.pack("<Q", 2**32 + 16), 4)
+    assert image_size(tmp_path / "a.ndpi") == (64, 48)
+
+
+@pytest.mark.parametrize("write", [npy, LAYOUTS["planar"]])
+def test_bands_count_towards_the_limit(write):
+    assert read_bands(write(scene(4)), max_pixels=45 * 70).values.shape == (45, 70, 4)
+    with pytest.raises(UnreadableImage, match=r"of 16 bands.*data\.max_pixels"):
+        read_bands(write(scene(16)), max_pixels=3 * 45 * 70)
+
+
+def test_avif():
+    file = io.BytesIO()
+    Image.new("RGB", (16, 16), (200, 40, 40)).save(file, "AVIF", max_threads=1)
+    assert np.abs(decode(file.getvalue()) - [200, 40, 40]).max() <= 3

@@ -143,7 +143,9 @@ def test_validation_pairs_are_the_same_every_time():
 def test_a_label_fraction_keeps_the_rare_classes_of_a_multi_label_set():
     labels = np.zeros((200, 3), np.int8)
     labels[:150, 0] = labels[100:104, 1] = labels[60:180, 2] = 1
-    source = ArraySet(np.zeros((200, 8, 8), np.uint8), labels, "abc")
+    source = ArraySet(
+        np.random.default_rng(0).integers(0, 256, (200, 8, 8), np.uint8), labels, "abc"
+    )
     dataset = ViewDataset(data=DataSettings(source=source, label_fraction=0.1), labelled=True)
     kept = dataset.batch(range(len(dataset)), Moment())["labels"]
     assert 15 <= len(kept) <= 30 and kept.any(0).all()

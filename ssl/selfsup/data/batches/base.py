@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from selfsup.storage.seen import Seen
+
 
 @dataclass(frozen=True)
 class Moment:
@@ -24,11 +26,12 @@ class BatchSet:
 
     Attributes:
         unit: What `len` counts, for the log.
-        held_out: The labelled files that were drawn for validation, if the set has no val split.
+        seen: The record of the images whose targets it teaches, and of its hold-out. None: for a
+            model with a head, the bank of the run's splits.
     """
 
     unit = "images"
-    held_out: Sequence[str] | None = None
+    seen: Seen | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Images as a model is scored on them: resized and centre-cropped, with no augmentation."""
+"""Images as a model is scored on them: resized to its square, with no augmentation."""
 
 from __future__ import annotations
 
@@ -10,12 +10,39 @@ import torch
 
 from selfsup.data.batches.base import BatchSet, Moment
 from selfsup.data.batches.pictures import cannot_skip
-from selfsup.data.images import ImageSet
+from selfsup.data.fingerprints import Fingerprint, digest
+from selfsup.data.images import ImageSet, Wrapper
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.pixels.resize import center_view, center_views, resize_side
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import cached
+from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
+
+
+class _Squares(Wrapper):
+    """Oblong images at a model's size. Cached in their own shape, they would be resized twice."""
+
+    def __init__(self, images: ImageSet, preprocessing: Preprocessing) -> None:
+        super().__init__(images)
+        self._preprocessing, self._side = preprocessing, preprocessing.image_size
+
+    def load(self, index: int, min_side: int | None = None) -> np.ndarray:
+        return center_view(self._images.load(index, self._side), self._preprocessing)
+
+    def size(self, index: int) -> tuple[int, int]:
+        return self._side, self._side
+
+    def fingerprint(self, indices: np.ndarray) -> Fingerprint | None:
+        found = self._images.fingerprint(indices)
+        return found and Fingerprint(digest([found.which, "square", self._side]), found.state)
+
+
+def _are_oblong(images: ImageSet) -> bool:
+    try:
+        return bool(np.diff(images.sample_sizes()).any())
+    except SelfsupError:  # no sampled image is readable, which loading will report
+        return False
 
 
 class EvaluationSet(BatchSet):
@@ -31,9 +58,10 @@ class EvaluationSet(BatchSet):
         settings: DataSettings | None = None,
     ) -> None:
         self.preprocessing, self.settings = preprocessing, settings or DataSettings()
-        self.images = cached(
-            images.in_format(preprocessing.pixels), resize_side(preprocessing), self.settings
-        )
+        source = images.in_format(preprocessing.pixels)
+        if preprocessing.whole_image and self.settings.cache_mb != 0 and _are_oblong(images):
+            source = _Squares(source, preprocessing)
+        self.images = cached(source, resize_side(preprocessing), self.settings)
         self.labels, self.classes = images.labels, images.classes
 
     def __len__(self) -> int:

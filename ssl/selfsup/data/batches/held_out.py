@@ -35,9 +35,10 @@ class HeldOutImages(EvaluationSet):
             data = dataclasses.replace(data, source=open_dataset(source, data))
         if preprocessing is None:
             sizes = resolve_settings(data)
-            preprocessing = Preprocessing().at(sizes.image_size, sizes.crop_ratio)
+            preprocessing = Preprocessing().for_new_model(sizes.image_size, sizes.crop_ratio)
             preprocessing = preprocessing.with_pixels(data.pixels or preprocessing.pixels)
-        images = supervised_splits(data).queries
+        splits = supervised_splits(data)
+        images, self.chooses = splits.queries, splits.chooses
         if classes and source is not None and images.classes:
             if not set(classes) & set(images.classes):
                 raise SelfsupError(f"{source} has none of the classes that the model knows.")

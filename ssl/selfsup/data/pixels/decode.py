@@ -16,10 +16,20 @@ import numpy as np
 from PIL import Image
 
 from selfsup.console import warn_once
+from selfsup.data.names import without_query
 from selfsup.data.pixels import dicom
-from selfsup.data.pixels.levels import to_picture
+from selfsup.data.pixels.levels import refuse_blank, to_picture
 from selfsup.data.pixels.picture import JPEG_START, Picture, decode_jpeg, strict_and_quiet
-from selfsup.data.pixels.raster import WHOLE, ArrayFile, Bands, Box, Raster, Refused, check_size
+from selfsup.data.pixels.raster import (
+    BANDS,
+    WHOLE,
+    ArrayFile,
+    Bands,
+    Box,
+    Raster,
+    Refused,
+    check_size,
+)
 from selfsup.data.pixels.tiff import open_tiff
 from selfsup.errors import SelfsupError
 
@@ -69,7 +79,7 @@ def _open(source: Source) -> BinaryIO:
     return open(source, "rb")
 
 
-def _raster(file: BinaryIO) -> Raster:
+def _raster(file: BinaryIO, name: str) -> Raster:
     head = file.read(dicom.HEAD)
     file.seek(0)
     if not head:
@@ -77,7 +87,7 @@ def _raster(file: BinaryIO) -> Raster:
     if dicom.looks_like_dicom(head):  # before TIFF, since its preamble may be a TIFF's header
         return dicom.Dicom(file)
     if head.startswith(_TIFF_STARTS):
-        return open_tiff(file)
+        return open_tiff(file, os.path.basename(without_query(name)))
     return ArrayFile(file) if head.startswith(b"\x93NUMPY") else Picture(file)
 
 
@@ -86,10 +96,19 @@ def _name(source: Source, name: str | None) -> str:
 
 
 @contextlib.contextmanager
-def opened(source: Source, name: str | None = None) -> Iterator[Raster]:
-    """A file or its bytes, with the header read. Whatever fails inside is an UnreadableImage."""
-    with blamed_on(_name(source, name)), strict_and_quiet, _open(source) as file:
-        yield _raster(file)
+def opened(source: Source, name: str | None = None, keep: bool = False) -> Iterator[Raster]:
+    """A file or its bytes, with the header read. Whatever fails inside is an UnreadableImage.
+
+    With `keep`, a file stays open for further tiles or frames, so its header is parsed only once.
+    """
+    with blamed_on(name := _name(source, name)), strict_and_quiet:
+        if keep and not isinstance(source, bytes):
+            status = os.stat(source)
+            reader = os.getpid(), threading.get_ident()  # each needs its own file position
+            yield _open_raster(os.fspath(source), (status.st_size, status.st_ctime_ns, *reader))
+        else:
+            with _open(source) as file:
+                yield _raster(file, name)
 
 
 def read_file(
@@ -101,7 +120,7 @@ def read_file(
         if size > _LARGE_FILE:
             with opened(path) as raster:
                 area = raster.width * raster.height
-                check_size(raster.width, raster.height, max_pixels)
+                check_size(raster.width, raster.height, max_pixels, raster.bands)
             if isinstance(raster, Picture) and size > 16 * area + 4 * _LARGE_FILE:
                 raise Refused(f"{size:,} bytes are too many for its {area:,} pixels")
         return file.read()
@@ -114,41 +133,32 @@ def read_bands(
     name: str | None = None,
     frame: int | None = None,
     box: Box = WHOLE,
+    pages: str | None = None,
 ) -> Bands:
     """The values of a file, or of its bytes, in all their bands and at their own depth."""
-    with (opened if frame is None else _kept_open)(source, name) as raster:
-        if frame is None:
+    with opened(source, name, keep=frame is not None) as raster:
+        if frame is None and not pages:
             _warn_of_frames(raster, _name(source, name))
         cut = box if raster.in_parts else WHOLE
-        check_size(len(range(raster.width)[cut[1]]), len(range(raster.height)[cut[0]]), max_pixels)
-        return raster.read(frame or 0, box)
+        height, width = len(range(raster.height)[cut[0]]), len(range(raster.width)[cut[1]])
+        stacked = raster.frames if pages == BANDS else 1
+        check_size(width, height, max_pixels, raster.bands * stacked)
+        return raster.read_as(pages, frame or 0, box)
 
 
 def _warn_of_frames(raster: Raster, name: str) -> None:
     if raster.frames > 1:
         warn_once(
             f"Some files in {os.path.dirname(name) or '.'} hold several frames, and only their "
-            "first is used. Frames count as images in a folder where such files are common."
+            "first is used. If they are the bands of one image, state data.pages=bands."
         )
-
-
-@contextlib.contextmanager
-def _kept_open(source: Source, name: str | None) -> Iterator[Raster]:
-    """`opened`, for reading many tiles or frames: a large file's header is parsed only once."""
-    with blamed_on(_name(source, name)), strict_and_quiet:
-        if isinstance(source, bytes):
-            yield _raster(io.BytesIO(source))
-        else:
-            status = os.stat(source)
-            reader = os.getpid(), threading.get_ident()  # each needs its own file position
-            yield _open_raster(os.fspath(source), (status.st_size, status.st_ctime_ns, *reader))
 
 
 @functools.lru_cache(64)
 def _open_raster(path: str, state: tuple[int, ...]) -> Raster:
     """`state` only serves as a key of the cache."""
     with contextlib.ExitStack() as stack:
-        raster = _raster(stack.enter_context(_open(path)))
+        raster = _raster(stack.enter_context(_open(path)), path)
         weakref.finalize(raster, stack.pop_all().close)
         return raster
 
@@ -186,9 +196,11 @@ def _decode_rgb(data: bytes, min_side: int | None, max_pixels: int, name: str) -
                 bands = read_bands(data, max_pixels, name=name)
                 if bands.values.dtype == np.uint8 and bands.values.shape[2] == 3 + bands.alpha:
                     return to_picture(bands)
-    raster = raster or _raster(io.BytesIO(data))
-    check_size(raster.width, raster.height, max_pixels)
+    raster = raster or _raster(io.BytesIO(data), name)
+    check_size(raster.width, raster.height, max_pixels, raster.bands)
     _warn_of_frames(raster, name)
+    if isinstance(raster, Picture) and raster.image.mode == "F":
+        refuse_blank(raster.read())
     return raster.rgb(min_side) if isinstance(raster, Picture) else to_picture(raster.read())
 
 

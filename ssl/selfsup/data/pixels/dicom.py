@@ -59,6 +59,8 @@ class Dicom(Raster):
                 raise Refused("it is a DICOM file without an image, such as a report or an index")
             self.height, self.width = int(tags.Rows), int(tags.Columns)
             self.frames = int(tags.get("NumberOfFrames") or 1)
+        if not 0 < self.frames <= file.seek(0, os.SEEK_END) // 8:  # a compressed frame's header
+            raise Refused("its DICOM header claims more frames than the file can hold")
 
     def read(self, frame: int = 0, box: Box = WHOLE) -> Bands:
         tags, pixels = self._tags, self._pydicom.pixels
@@ -71,25 +73,26 @@ class Dicom(Raster):
             scale = self._of_frame(frame, "PixelValueTransformationSequence")
             bits = tags.get("BitsStored", 1)
             lowest = -(2 ** (bits - 1)) if tags.get("PixelRepresentation") else 0
-            padding = tags.get("PixelPaddingValue")
+            stored, padding = _with_one_padding(stored, tags)
             # The lowest, highest and padding values, which are converted along with the pixels.
-            marks = np.array([lowest, lowest + 2**bits - 1, padding if type(padding) is int else 0])
+            marks = np.array([lowest, lowest + 2**bits - 1, padding or 0])
             stated = scale.get("RescaleSlope", 1), scale.get("RescaleIntercept", 0)
             if "ModalityLUTSequence" in scale or (stated != (1, 0) and None not in stated):
                 stored, marks = (pixels.apply_modality_lut(x, scale) for x in (stored, marks))
             window = _window(self._of_frame(frame, "FrameVOILUTSequence"))
-            if tags.PhotometricInterpretation == "MONOCHROME1":
+            is_inverse = tags.get("PresentationLUTShape") == "INVERSE"
+            if is_inverse or tags.PhotometricInterpretation == "MONOCHROME1":
                 mirror = marks[:2].sum().item()
                 stored, marks = mirror - stored, mirror - marks
                 window = window and (mirror - window[1], mirror - window[0])
-            nodata = marks[2].item() if type(padding) is int else None
+            nodata = None if padding is None else marks[2].item()
             return Bands(stored[..., None], False, nodata, window)
 
     def _stored(self, frame: int) -> np.ndarray:
         pydicom, uid, source = self._pydicom, self._pydicom.uid, self._file
         syntax = self._tags.file_meta.get("TransferSyntaxUID")
-        if syntax is not None and not pydicom.pixels.get_decoder(syntax).is_available:
-            raise missing_extra(f"A decoder for DICOM in {syntax.name}", "dicom")
+        if syntax is not None:
+            self._require_decoder(syntax)
         self._file.seek(0)
         # pydicom can read a single frame only if the file states its syntax and is not deflated.
         if self.frames == 1 or syntax in (None, uid.DeflatedExplicitVRLittleEndian):
@@ -101,6 +104,18 @@ class Dicom(Raster):
         values = pydicom.pixels.pixel_array(source, index=frame)
         return values.astype(values.dtype.newbyteorder("="), copy=False)
 
+    def _require_decoder(self, syntax: Any) -> None:
+        decoder = self._pydicom.pixels.get_decoder(syntax)
+        is_jpeg = syntax in self._pydicom.uid.JPEGTransferSyntaxes
+        too_deep = decoder.available_plugins == ("pillow",) and self._tags.BitsStored > 8
+        if is_jpeg and (too_deep or not decoder.is_available):
+            raise SelfsupError(
+                "DICOM in lossless or 12-bit JPEG needs a decoder that is under the GPL, and so in "
+                "no extra. Run: pip install pylibjpeg pylibjpeg-libjpeg"
+            )
+        if not decoder.is_available:
+            raise missing_extra(f"A decoder for DICOM in {syntax.name}", "dicom")
+
     def _of_frame(self, frame: int, keyword: str) -> Any:
         """Enhanced files keep these attributes for each frame, or once for all of them."""
         for kind, place in (("PerFrame", frame), ("Shared", 0)):
@@ -108,6 +123,17 @@ class Dicom(Raster):
             if place < len(groups) and groups[place].get(keyword):
                 return groups[place].get(keyword)[0]
         return self._tags
+
+
+def _with_one_padding(stored: np.ndarray, tags: Any) -> tuple[np.ndarray, int | None]:
+    """The values with all of the padding range (PS3.3 C.7.5.1.1.2) set to one mark, and that."""
+    stated = [tags.get(keyword) for keyword in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    if type(stated[0]) is not int:
+        return stored, None
+    # The cast mends files that write the padding of signed pixels as an unsigned number.
+    ends = np.array([end for end in stated if type(end) is int]).astype(stored.dtype)
+    is_padding = (stored >= ends.min()) & (stored <= ends.max())
+    return np.where(is_padding, ends[0], stored), int(ends[0])
 
 
 def _window(tags: Any) -> tuple[float, float] | None:

@@ -10,6 +10,7 @@ from selfsup.data.pixels.raster import Bands, Refused
 from selfsup.storage.pixel_format import WINDOW, PixelFormat
 
 _MAP_NODATA = -9999  # maps often use this, or the largest floats, for "no data" without a tag
+_OTHER_UNITS = 100  # values this many times too large or too small are not just bright or dark
 
 
 def missing(bands: Bands, values: np.ndarray) -> np.ndarray:
@@ -27,6 +28,7 @@ def to_levels(bands: Bands, pixels: PixelFormat) -> np.ndarray:
     if pixels.is_rgb:
         return to_picture(bands)
     values = choose_bands(bands, pixels.bands, pixels.channels)
+    refuse_blank(bands)
     limits = pixels.limits
     if pixels.value_range == WINDOW:
         limits = _own_limits(bands, values)
@@ -34,10 +36,30 @@ def to_levels(bands: Bands, pixels: PixelFormat) -> np.ndarray:
         limits = np.array([0, 255])
     elif pixels.dtype == "uint8" and values.dtype != np.uint8:
         raise Refused(f"its values are {values.dtype}, and the model takes {pixels}")
+    elif values.dtype.name != pixels.dtype:
+        _refuse_other_units(values[~missing(bands, values)], pixels)
     whole = values.dtype == pixels.level_type and np.equal(limits.T, (0, pixels.top)).all()
     if whole and not bands.nodata:
         return np.ascontiguousarray(values)
     return _scaled(bands, values, limits, pixels.level_type)
+
+
+def refuse_blank(bands: Bands) -> None:
+    """An image without data would be all black, and get a confident answer."""
+    rows = (missing(bands, row).all() for row in bands.values)
+    if not bands.may_be_blank and all(rows):
+        raise Refused("it holds no data: all its values are NaN or a mark for no data")
+
+
+def _refuse_other_units(known: np.ndarray, pixels: PixelFormat) -> None:
+    """For values of another type than the format's, such as reflectance in place of counts."""
+    sizes, top = np.abs(known.astype(np.float32)), np.abs(pixels.limits).max()
+    are_shares = known.dtype.kind == "f" and 0 < sizes.max(initial=0) < min(10, top / _OTHER_UNITS)
+    if are_shares or 2 * (sizes > _OTHER_UNITS * top).sum() > sizes.size:
+        raise Refused(
+            f"its {known.dtype} values, from {known.min():g} to {known.max():g}, are on another "
+            f"scale than {pixels}. data.value_range states the range in the images' own units"
+        )
 
 
 def to_picture(bands: Bands) -> np.ndarray:
@@ -47,6 +69,7 @@ def to_picture(bands: Bands) -> np.ndarray:
         return to_rgb(Image.fromarray(values))
     values = values[..., : 3 if values.shape[2] >= 3 else 1]
     if values.dtype != np.uint8:
+        refuse_blank(bands)
         values = _scaled(bands, values, _own_limits(bands, values), np.uint8)
     return np.ascontiguousarray(values) if values.shape[2] == 3 else values.repeat(3, axis=2)
 

@@ -66,7 +66,7 @@ class Picture(Raster):
         return is_deep_grey(self.image) or (self.image.format == "PNG" and self._bytes[24] == 16)
 
     @property
-    def is_plain(self) -> bool:
+    def is_plain(self) -> bool:  # type: ignore[override]
         return not self.is_deep and (self.image.format, self.image.mode) != ("TIFF", "RGBA")
 
     def rgb(self, min_side: int | None = None) -> np.ndarray:
@@ -98,7 +98,7 @@ def _open(file: BinaryIO) -> Image.Image:
     file.seek(0)
     head = file.read(32)
     if head[4:8] != b"ftyp" or head[8:12] not in _HEIF_BRANDS or b"avif" in head:
-        return Image.open(file, formats=_formats())
+        return Image.open(file, formats=_FORMATS)
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
@@ -206,12 +206,6 @@ def _to_8_bits(values: np.ndarray) -> np.ndarray:
     fitting = (top for top in usual if max(-low, high - top) <= slack * min(top, high))
     low, high = next(((0, top) for top in fitting), (low, high))
     return np.rint((finite.clip(low, high) - low) * (255 / ((high - low) or 1))).astype(np.uint8)
-
-
-@functools.cache
-def _formats() -> tuple[str, ...]:
-    Image.init()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
 class _StrictAndQuiet:

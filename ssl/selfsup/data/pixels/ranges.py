@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from selfsup.data.pixels.levels import choose_bands, missing, to_levels
-from selfsup.data.pixels.raster import Bands
+from selfsup.data.pixels.raster import Bands, Refused
 from selfsup.storage.pixel_format import WINDOW, PixelFormat
 
 _LARGEST_SIDE = 2048  # of the centre in which extremes are looked for
 _SPAN_RATIO = 16  # channels whose spans differ by more than this get their own ranges
+_FLATTENS, _ERASES = 32, 4096  # ratios of one image's span to most others'
 _LEAST_STD = 1e-3
 
 
@@ -24,11 +26,13 @@ class ImageSample(NamedTuple):
         sample: (n, 1, bands) pixels drawn at random.
         extremes: (4, 1, bands): the lowest and highest value, then the lowest and highest that a
             whole 2 x 2 block reaches. Those two ignore a hot pixel, but not a small bright spot.
+        typical: (1, 1, bands): the median size of the values that are not 0. Without any, 0.
         transparent: Whether the last band is mostly opaque or clear, as a mask is.
     """
 
     sample: Bands
     extremes: Bands
+    typical: Bands
     transparent: bool
 
     @property
@@ -45,14 +49,17 @@ def sample_image(bands: Bands, count: int) -> ImageSample:
     sample = values[np.divmod(places, width)][:, None]
     full = np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
     opaque, clear = (np.mean(sample[..., -1] == end) for end in (full, 0))
-    extremes = np.zeros((4, depth))
+    extremes, typical = np.zeros((4, depth)), np.zeros((1, depth))
     if values.dtype != np.uint8:
         top, left = (max(0, side - _LARGEST_SIDE) // 2 for side in (height, width))
         centre = values[top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE]
         extremes = np.transpose([_extremes(bands, centre[..., band]) for band in range(depth)])
+        counted = ~(missing(bands, sample) | _at_type_limit(sample)) & (sample != 0)
+        typical = np.ma.median(np.ma.array(np.abs(sample / 1), mask=~counted), axis=0).filled(0)
     return ImageSample(
-        dataclasses.replace(bands, values=sample),
+        dataclasses.replace(bands, values=sample, may_be_blank=True),
         Bands(extremes[:, None], bands.alpha),
+        Bands(typical[:, None], bands.alpha),
         bool(opaque > 0.5 or opaque + clear > 0.9),
     )
 
@@ -109,6 +116,22 @@ def robust_range(images: Sequence[ImageSample], chosen: Any, channels: int) -> t
     return tuple(map(_pair, lows, highs))
 
 
+def typical_sizes(images: Sequence[ImageSample], chosen: Any, channels: int) -> list[list[float]]:
+    """For each channel, the `typical` value of the darkest and of the brightest images but 2%."""
+    rows = np.array([choose_bands(x.typical, chosen, channels)[0, 0] for x in images], np.float64)
+    ends = (_quantiles(column[column > 0], 0.02, 0.98) or [0, 0] for column in rows.T)
+    return [[float(f"{end:.4g}") for end in pair] for pair in ends]
+
+
+def far_larger(images: Sequence[ImageSample], chosen: Any, channels: int) -> np.ndarray:
+    """Which images would flatten most others. Bright spots on the same background do not."""
+    ends = np.stack([choose_bands(x.extremes, chosen, channels)[:, 0] for x in images])
+    levels = np.array([choose_bands(x.typical, chosen, channels).max() for x in images])
+    spans, solid = (np.fmax.reduce(ends[:, n + 1] - ends[:, n], 1, initial=0) for n in (0, 2))
+    (span,), (level,) = (_quantiles(x[x > 0] / 1, 0.49) or [np.inf] for x in (spans, levels))
+    return (solid > _FLATTENS * span) & (levels > _FLATTENS * level) | (solid > _ERASES * span)
+
+
 def exceeds(image: ImageSample, pixels: PixelFormat) -> bool:
     """Whether more than single pixels of a deep image lie outside the range."""
     lowest, highest = choose_bands(image.extremes, pixels.bands, pixels.channels)[2:, 0]
@@ -143,8 +166,9 @@ def moments(
             low, high = pixels.limits
             slack = 1e-3 * (high - low)
             counted &= (values >= low - slack) & (values <= high + slack)
-        shares = to_levels(bands, pixels) / pixels.top
-        sums += [(counted * shares**power).sum((0, 1)) for power in range(3)]
+        with contextlib.suppress(Refused):  # one in other units is not trained on
+            shares = to_levels(bands, pixels) / pixels.top
+            sums += [(counted * shares**power).sum((0, 1)) for power in range(3)]
     mean, square = sums[1:] / np.maximum(sums[0], 1)
     std = np.sqrt(np.maximum(square - mean**2, 0))
     std = np.where(std < _LEAST_STD / 10, 1, np.maximum(std, _LEAST_STD))  # 1: a constant band

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
 Box = tuple[slice, slice]  # rows and columns, as stored
 WHOLE: Box = (slice(None), slice(None))
+BANDS, SLICES = "bands", "slices"  # what the pages of a file can be
 
 _MOST_BANDS = 32  # an unnamed axis that is longer than this counts frames
 
@@ -26,12 +28,14 @@ class Bands:
         alpha: Whether the file calls the last band transparency.
         nodata: The value that the file states for "not measured".
         window: The (low, high) that the file asks viewers to show.
+        may_be_blank: Whether it is in order to have no data at all, as for a tile of a scene.
     """
 
     values: np.ndarray
     alpha: bool = False
     nodata: float | None = None
     window: tuple[float, float] | None = None
+    may_be_blank: bool = False
 
 
 class Raster:
@@ -39,7 +43,9 @@ class Raster:
 
     Attributes:
         height, width: As stored, before `orientation` (EXIF's 1 to 8) is applied.
+        bands: How many values a pixel has. It may be left at 1 where there are four at most.
         frames: How many images of this size it holds: slices, time points or pages.
+        paged_bands: How many bands it has, if each is a page, and so might be a slice instead.
         others: How many further images it holds that are not read.
         in_parts: Whether a box costs less to read than the whole.
         is_plain: Whether it is surely 8-bit grey or colour, with at most transparency besides.
@@ -47,29 +53,49 @@ class Raster:
 
     height: int
     width: int
-    frames = 1
+    bands = frames = paged_bands = 1
     others = 0
     orientation = 1
-    in_parts = False
-
-    @property
-    def is_plain(self) -> bool:
-        return False
+    in_parts = is_plain = False
 
     def read(self, frame: int = 0, box: Box = WHOLE) -> Bands:
         raise NotImplementedError
+
+    def count(self, pages: str | None) -> int:
+        """How many images it holds if its pages are BANDS, SLICES, or what the file says."""
+        return 1 if pages == BANDS else self.frames * (self.paged_bands if pages else 1)
+
+    def read_as(self, pages: str | None, image: int = 0, box: Box = WHOLE) -> Bands:
+        """One of the `count(pages)` images."""
+        if pages == BANDS and self.frames > 1:
+            frames = [self.read(frame, box) for frame in range(self.frames)]
+            return replace(frames[0], values=np.dstack([own.values for own in frames]), alpha=False)
+        if pages == SLICES and self.paged_bands > 1:
+            frame, band = divmod(image, self.paged_bands)
+            whole = self.read(frame, box)
+            return replace(whole, values=whole.values[..., [band]], alpha=False)
+        return self.read(image, box)
 
     @property
     def size(self) -> tuple[int, int]:
         """(width, height) when upright."""
         return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
 
+    def _lay_out(self, shape: tuple[int, ...], axes: str) -> None:
+        """Take the sizes from an array whose axes are named as in `name_axes`."""
+        self._axes = axes
+        self.height, self.width, self.bands, self.frames = (
+            math.prod(length for length, own in zip(shape, axes) if own == axis) for axis in "YXCI"
+        )
+        self.paged_bands = self.bands if axes.endswith("CYX") else 1
 
-def check_size(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
+
+def check_size(width: int, height: int, max_pixels: int, bands: int = 1) -> None:
+    """A pixel counts once for every four of its bands."""
+    if width * height * max(bands, 4) > 4 * max_pixels:
         raise Refused(
-            f"{width:,} x {height:,} pixels exceed the limit of {max_pixels:,} (data.max_pixels). "
-            "data.tile cuts a large scene into tiles"
+            f"{width:,} x {height:,} pixels{f' of {bands:,} bands' if bands > 4 else ''} exceed "
+            f"the limit of {max_pixels:,} (data.max_pixels). data.tile cuts a scene into tiles"
         )
 
 
@@ -99,10 +125,6 @@ def name_axes(shape: tuple[int, ...]) -> str:
     else:
         own = "CYX" if first <= _MOST_BANDS else "IYX"
     return own.rjust(len(shape), "I")
-
-
-def count_frames(shape: tuple[int, ...], axes: str) -> int:
-    return int(np.prod([length for length, axis in zip(shape, axes) if axis == "I"]))
 
 
 def select(array: np.ndarray, axes: str, frame: int, box: Box) -> np.ndarray:
@@ -140,10 +162,8 @@ class ArrayFile(Raster):
         shape, fortran, dtype = header(file)
         if dtype.hasobject:
             raise Refused("it holds pickled objects, not an array of numbers")
-        self._axes = name_axes(shape)
+        self._lay_out(shape, name_axes(shape))
         self._array = mapped(file, dtype, file.tell(), shape, "F" if fortran else "C")
-        self.height, self.width = (shape[self._axes.index(axis)] for axis in "YX")
-        self.frames = count_frames(shape, self._axes)
 
     def read(self, frame: int = 0, box: Box = WHOLE) -> Bands:
         return Bands(select(self._array, self._axes, frame, box))

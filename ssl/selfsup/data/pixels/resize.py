@@ -19,6 +19,13 @@ def resize(images: np.ndarray, side: int, pillow: bool = False) -> np.ndarray:
     if min(height, width) == side:
         return images
     size = int(side * height / min(height, width)), int(side * width / min(height, width))
+    return _resized(images, size, pillow)
+
+
+def _resized(images: np.ndarray, size: tuple[int, int], pillow: bool) -> np.ndarray:
+    """(N, H, W, C) levels at this (height, width)."""
+    if images.shape[1:3] == size:
+        return images
     if pillow:
         return np.stack([stretch(image, size[::-1]) for image in images])
     import torch
@@ -58,8 +65,10 @@ def resize_side(preprocessing: Preprocessing) -> int:
 def center_views(
     images: np.ndarray, preprocessing: Preprocessing, pillow: bool = False
 ) -> np.ndarray:
-    """torchvision's Resize and CenterCrop, for (N, H, W, C) levels."""
+    """(N, H, W, C) levels as a model's squares: whole, or by Resize and CenterCrop."""
     side, size = resize_side(preprocessing), preprocessing.image_size
+    if preprocessing.whole_image:
+        return np.require(_resized(images, (size, size), pillow), requirements=["C", "W"])
     short = min(images.shape[1:3])
     if short < side:  # enlarging the whole of a thin strip would take gigabytes
         top, left = (max(0, n - _LONGEST_ASPECT * short) // 2 for n in images.shape[1:3])

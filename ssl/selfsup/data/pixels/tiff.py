@@ -9,17 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from selfsup.data.pixels.picture import Picture
-from selfsup.data.pixels.raster import (
-    WHOLE,
-    Bands,
-    Box,
-    Raster,
-    count_frames,
-    mapped,
-    name_axes,
-    select,
-    upright,
-)
+from selfsup.data.pixels.raster import WHOLE, Bands, Box, Raster, mapped, name_axes, select, upright
 from selfsup.errors import missing_extra
 
 _ORIENTATION, _NODATA = 274, 42113
@@ -28,14 +18,14 @@ _JPEG = (7, 33003, 33005)
 _ALPHAS = (1, 2)
 
 
-def open_tiff(file: BinaryIO) -> Raster:
+def open_tiff(file: BinaryIO, name: str) -> Raster:
     """Pillow reads palette, CMYK and 1-bit files. Without the extra, it reads what else it can."""
     try:
         import tifffile
     except ImportError:
         return _by_pillow(file, "tifffile, which reads this kind of TIFF,")
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we report what fails ourselves
-    tiff = tifffile.TiffFile(file, name="image", _multifile=False)
+    tiff = tifffile.TiffFile(file, name=name, _multifile=False)  # it knows NDPI by the name
     page: Any = tiff.pages.first
     is_direct = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
     is_direct |= page.photometric == _YCBCR and page.compression in _JPEG
@@ -71,21 +61,16 @@ class Tiff(Raster):
         self._page = page = self._series.keyframe
         shape, axes = self._series.shape, self._series.axes
         if "Q" in axes and "S" not in axes:  # an array saved without names for its axes
-            self._axes = name_axes(shape)
+            self._lay_out(shape, name_axes(shape))
         else:
-            self._axes = "".join(a if a in "YX" else "C" if a in "CSE" else "I" for a in axes)
-        self.height, self.width = (shape[self._axes.index(axis)] for axis in "YX")
-        self.frames = count_frames(shape, self._axes)
-        extras = ("Thumbnail", "Label", "Macro")
+            named = (a if a in "YX" else "C" if a in "CSE" else "I" for a in axes)
+            self._lay_out(shape, "".join(named))
+        self.paged_bands = 1 if "S" in axes else self.paged_bands  # the planes of one page
+        self.is_plain = self._series.dtype == np.uint8 and self.bands in (1, 3)
+        extras = ("Thumbnail", "Label", "Macro", "Map")
         self.others = sum(series.name not in extras for series in tiff.series[1:])
         turn = page.tags.valueof(_ORIENTATION, 1)
         self.orientation = int(turn) if turn in range(1, 9) else 1
-
-    @property
-    def is_plain(self) -> bool:
-        shape, axes = self._series.shape, self._axes
-        bands = np.prod([length for length, axis in zip(shape, axes) if axis == "C"])
-        return self._series.dtype == np.uint8 and bands in (1, 3)
 
     def read(self, frame: int = 0, box: Box = WHOLE) -> Bands:
         series, page = self._series, self._page
@@ -118,24 +103,22 @@ class Tiff(Raster):
 
     def _cut(self, page: Any, box: Box) -> np.ndarray:
         """Decode only the tiles or strips of a page that the box touches."""
-        key = self._page
+        key, header = self._page, self._page.jpegheader  # NDPI's tiles share one JPEG header
         planes, _, height, width, samples = key.shaped
         top, bottom, _ = box[0].indices(height)
         left, right, _ = box[1].indices(width)
         tall, wide = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, width)
         down, across = -(-height // tall), -(-width // wide)
         out = np.full((bottom - top, right - left, planes, samples), key.nodata, key.dtype)
-        rows, columns = (
-            range(top // tall, -(-bottom // tall)),
-            range(left // wide, -(-right // wide)),
-        )
+        rows = range(top // tall, -(-bottom // tall))
+        columns = range(left // wide, -(-right // wide))
         for plane, row, column in itertools.product(range(planes), rows, columns):
             index = (plane * down + row) * across + column
             if not page.databytecounts[index]:  # a sparse file leaves empty tiles out
                 continue
             self._file.seek(page.dataoffsets[index])
             data = self._file.read(page.databytecounts[index])
-            cell = key.decode(data, index, jpegtables=page.jpegtables)[0][0]
+            cell = key.decode(data, index, jpegtables=page.jpegtables, jpegheader=header)[0][0]
             y, x = row * tall, column * wide
             part = cell[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
             target = out[max(y - top, 0) :, max(x - left, 0) :, plane]

@@ -14,7 +14,7 @@ from selfsup.console import progress
 from selfsup.data.dataset import UNSPLIT, Dataset
 from selfsup.data.images import ImageSet
 from selfsup.data.names import class_order, split_name
-from selfsup.data.pixels.decode import UnreadableImage, decode, is_plain, read_bands
+from selfsup.data.pixels.decode import UnreadableImage, blamed_on, decode, is_plain, read_bands
 from selfsup.data.pixels.levels import to_picture
 from selfsup.data.pixels.picture import is_deep_grey, to_rgb
 from selfsup.data.pixels.raster import Bands, name_axes
@@ -48,7 +48,7 @@ def _as_image_set(source: Any, max_pixels: int) -> ImageSet:
                 f"{type(source).__name__} is not a source of images: it needs __len__ and "
                 "__getitem__, since exact resume reads images by index."
             )
-        return _Items(source, max_pixels)
+        return Items(source, max_pixels)
     if source.labels is None:
         return source
     name = type(source).__name__
@@ -102,7 +102,7 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-class _Items(ImageSet):
+class Items(ImageSet):
     """A torch Dataset of images or (image, label). It is not cached: we cannot see it change."""
 
     def __init__(self, dataset: Any, max_pixels: int) -> None:
@@ -137,13 +137,15 @@ class _Items(ImageSet):
         return f"{type(self._dataset).__name__}[{index}]"
 
     def _image(self, index: int) -> Any:
-        """A path, an image file's bytes, or Bands."""
         try:
-            image = _image_and_label(self._dataset[int(index)])[0]
-            if isinstance(image, Image.Image):
-                return Bands(np.array(image)[..., None] if is_deep_grey(image) else to_rgb(image))
+            return self._as_source(_image_and_label(self._dataset[int(index)])[0], index)
         except OSError as error:
             raise UnreadableImage(self.path(index), str(error) or type(error).__name__) from None
+
+    def _as_source(self, image: Any, index: int) -> Any:
+        """A path, an image file's bytes, or Bands."""
+        if isinstance(image, Image.Image):
+            return Bands(np.array(image)[..., None] if is_deep_grey(image) else to_rgb(image))
         if isinstance(image, str | bytes | os.PathLike):
             return image
         if isinstance(image, np.ndarray | torch.Tensor):
@@ -172,7 +174,8 @@ class _Items(ImageSet):
         if not isinstance(image, Bands):
             return decode(image, min_side, self.max_pixels, name=self.path(index))
         values = _as_bytes(image.values)
-        return to_picture(image if values is None else Bands(values, image.alpha))
+        with blamed_on(self.path(index)):
+            return to_picture(image if values is None else Bands(values, image.alpha))
 
 
 def _from_array(image: np.ndarray | torch.Tensor, name: str) -> Bands:

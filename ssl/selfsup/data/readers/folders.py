@@ -13,24 +13,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from selfsup.data import names
-from selfsup.data.dataset import UNSPLIT, Dataset
-from selfsup.data.images import FileSet, ImageSet
-from selfsup.data.names import NameTable, split_name
+from selfsup.data.dataset import UNSPLIT, Dataset, is_lopsided
+from selfsup.data.images import FileSet, ImageSet, unnamed
+from selfsup.data.names import NameTable, split_name, stem_of
 from selfsup.data.pixels.dicom import is_dicom_file
 from selfsup.data.readers import files
 from selfsup.data.readers.lists.stated import folder_level, line_to_paste
-from selfsup.data.readers.masks.mask_files import looks_like_mask
+from selfsup.data.readers.masks.matching import MASK_WORD, likeness, twin_masks, unmarked
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 
-_OF_MASKS = "in a folder of masks"
+OF_MASKS = "in a folder of masks"
+TWIN_MASKS = "masks of the images with their names"
 
 # Up to this share, images beside the class folders are strays, such as a cover picture.
 _STRAY_SHARE = 0.1
-_MASK_FOLDER = re.compile(r"masks?|gt|ground.?truths?|labels?|annotations?|segmentations?", re.I)
-_MASK_END = re.compile(rf"[-_. ]?({_MASK_FOLDER.pattern})$", re.I)
+_MASK_END = re.compile(rf"[-_. ]?({MASK_WORD.pattern})$", re.I)
 _NUMBERED = r"(.*[^a-z])?({})[-_ ]?\d.*"
-_OF_ONE_SUBJECT = re.compile(
+OF_ONE_SUBJECT = re.compile(
     _NUMBERED.format("patient|case|study|series|scan|slide|site|video|seq|sequence|sub|plate")
     + r"|tcga[-_].*|lidc-idri-\d+|\d+(\.\d+){4,}",
     re.I,
@@ -41,6 +41,7 @@ _PART = re.compile(
     re.I,
 )
 _DECORATION = re.compile(r"[-_ ]?(set|data|images?|imgs|v?\d+)$")
+_DOMAIN = re.compile("(train|val|test)([A-Z])")
 _NO_EXTENSION = re.compile(r"[^.]*|.*\.\d+")
 _UNREAD = "picture(s) of types that are not read. Convert them to JPEG or PNG"
 _OPTIONAL = {
@@ -86,14 +87,9 @@ class _Scan:
         return chosen
 
     def _without_masks(self, folder: str, listed: list[str]) -> list[str]:
-        """`a.png` beside `a.jpg` is its mask in some sets, and its copy in others."""
-        jpegs = {name[:-4] for name in listed if name.endswith(".jpg")}
-        twins = [name for name in listed if name.endswith(".png") and name[:-4] in jpegs]
-        masks = [os.path.join(folder, name) for name in twins]
-        if not _are_masks(masks, (f"{path[:-4]}.jpg" for path in masks)):
-            return listed
-        self.found.unused |= dict.fromkeys(masks, "masks of the JPEGs with their names")
-        return sorted(set(listed).difference(twins))
+        masks = set(twin_masks(folder, listed).values())
+        self.found.unused |= {os.path.join(folder, name): TWIN_MASKS for name in sorted(masks)}
+        return [name for name in listed if name not in masks]
 
     def _leave_out(self, root: str, folders: Iterable[str], reason: str) -> None:
         paths = (os.path.join(root, name, "") for name in folders)
@@ -106,7 +102,7 @@ class _Scan:
             home = os.path.join(root, prefix)
             if not self.label_stated and (masks := _mask_folders(home, folders)):
                 folders[:] = [name for name in folders if name not in masks]
-                self._leave_out(home, masks, _OF_MASKS)
+                self._leave_out(home, masks, OF_MASKS)
             found = self._without_masks(home, self._images(home, listed))
             for name in found:
                 tree.names.append(prefix + name)
@@ -120,6 +116,8 @@ class _Scan:
     def splits(self, root: str) -> dict[str, _Tree]:
         listed, folders = files.list_folder(root)
         loose = sum(map(names.is_image_name, listed))
+        if not loose and (trees := self._domains(root, folders)):
+            return trees
         named = _split_folders(root, folders)
         trees = {s: self.tree(_unwrapped(os.path.join(root, f))) for s, f in named.items()}
         if sum(len(tree.names) for tree in trees.values()) > loose:
@@ -138,6 +136,15 @@ class _Scan:
         if len(tree.counts) == 1 and not tree.loose:  # a wrapper, as unpacking an archive leaves
             return self.splits(os.path.join(root, next(iter(tree.counts))))
         return {UNSPLIT: tree}
+
+    def _domains(self, root: str, folders: list[str]) -> dict[str, _Tree]:
+        """CycleGAN's `trainA`, `trainB`, `testA` and `testB`, with the classes A and B."""
+        matches = list(filter(None, map(_DOMAIN.fullmatch, folders)))
+        trees: dict[str, _Tree] = {}
+        for match in matches if len(matches) == len(folders) > 1 else ():
+            tree = self.tree(root, f"{match[0]}/", trees.setdefault(match[1], _Tree(root)))
+            tree.counts[match[2]] = tree.counts.pop(match[0], 0)
+        return trees
 
     def _splits_in_classes(self, root: str, folders: list[str]) -> dict[str, _Tree]:
         """`bottle/train`, `bottle/test`, `cable/train`, ..., as in MVTec AD."""
@@ -169,14 +176,26 @@ class _Scan:
             )
             return images
         level = "/".join([".."] * tree.names[-1].count("/"))
-        subjects = all(map(_OF_ONE_SUBJECT.fullmatch, folders))
+        if is_lopsided(counts):  # such as a repository's `doc` and `src`
+            most = os.path.join(tree.root, folders[counts.index(max(counts))])
+            self.found.doubts["classes"] = doubt = (
+                f"{most} has nearly all images, so the folders beside it are not taken for "
+                f"classes. Give the data's own folder, or state: {line_to_paste(label=level)}"
+            )
+            notes.append(doubt)
+            return images
+        subjects = all(map(OF_ONE_SUBJECT.fullmatch, folders))
         if subjects or all(map(_PART.fullmatch, folders)) or self._share_masks(tree):
             notes.append(
                 f"Folders such as {os.path.join(tree.root, folders[0])} are not taken for classes. "
                 f"If they are, state: {line_to_paste(label=level)}"
             )
             groups = np.repeat(list(map(names.group_number, folders)), counts)
-            return images.grouped(np.r_[np.arange(tree.loose), groups]) if subjects else images
+            return (
+                images.grouped(np.r_[unnamed(np.arange(tree.loose)), groups])
+                if subjects
+                else images
+            )
         self._note_inner_classes(tree)
         classes = names.class_order(folders)
         places = {name: place for place, name in enumerate(classes)}
@@ -192,11 +211,11 @@ class _Scan:
         """`A/1.png`, `B/1.png` and `label/1.png` are one scene at two dates, and not classes."""
 
         def stems(folder: str) -> set[str]:
-            return set(map(_stem, filter(names.is_image_name, files.look_into(folder).files)))
+            return set(map(stem_of, filter(names.is_image_name, files.look_into(folder).files)))
 
         beside = (os.path.join(tree.root, f, "") for f in files.look_into(tree.root).folders)
         own = [os.path.join(tree.root, folder) for folder in tree.counts]
-        masks = (stems(f) for f in beside if self.found.unused.get(f) == _OF_MASKS)
+        masks = (stems(f) for f in beside if self.found.unused.get(f) == OF_MASKS)
         return any(marked.intersection(*map(stems, own)) for marked in masks)
 
     def _note_inner_classes(self, tree: _Tree) -> None:
@@ -247,18 +266,13 @@ def _has_images(folder: str) -> bool:
     return any(_images_below(folder))
 
 
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
-
-
 def _are_masks(masks: Iterable[str], images: Iterable[str]) -> bool:
     """Whether the first of `masks` look like masks, of photographs with their names."""
     tried = list(itertools.islice(masks, 3))
-    if not tried or not all(map(looks_like_mask, tried)):
+    if not tried or not (least := min(likeness(tried))):
         return False
-    stems = {stem for path in tried for stem in (_stem(path), _MASK_END.sub("", _stem(path)))}
-    twins = (path for path in images if _stem(path) in stems)
-    return not all(map(looks_like_mask, itertools.islice(twins, 3)))
+    stems = {stem for path in tried for stem in (stem_of(path), unmarked(stem_of(path)))}
+    return min(likeness(path for path in images if stem_of(path) in stems), default=least) < least
 
 
 def _mask_folders(home: str, folders: list[str]) -> list[str]:
@@ -268,7 +282,7 @@ def _mask_folders(home: str, folders: list[str]) -> list[str]:
     for name in filter(_MASK_END.search, folders):
         own = os.path.join(home, name, "")
         others = (path for path in _images_below(home) if not path.startswith(own))
-        is_sure = has_main and _MASK_FOLDER.fullmatch(name) and _has_images(own)
+        is_sure = has_main and MASK_WORD.fullmatch(name) and _has_images(own)
         if is_sure or _are_masks(_images_below(own), others):
             found.append(name)
     return found
@@ -303,7 +317,7 @@ def _decorated_splits(folders: list[str]) -> list[tuple[str, str]]:
     worded = {names.split_word(folder) or "": folder for folder in folders}
     if len(worded) == len(folders) and {"train"} < worded.keys() <= {"train", "val", "test"}:
         return list(worded.items())  # `a. Training Set` and `b. Testing Set`, and no other folder
-    of_images = [rest for rest in complete if not _MASK_FOLDER.search(rest)]
+    of_images = [rest for rest in complete if not MASK_WORD.search(rest)]
     return [pair for rest in of_images or complete for pair in families[rest]]
 
 

@@ -13,7 +13,7 @@ from selfsup.data.images import Chain, ImageSet
 
 
 def _paths(images: ImageSet) -> list[str]:
-    return [os.path.abspath(images.path(index)) for index in range(len(images))]
+    return list(map(os.path.abspath, images.paths()))
 
 
 def _outside(images: ImageSet, taken: set[str]) -> ImageSet:

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from selfsup.data.dataset import Dataset
+from selfsup.data.groups import folder_above, with_path_groups
 from selfsup.data.images import ImageSet
-from selfsup.data.names import class_order, group_number, split_word
+from selfsup.data.names import class_order, split_word
 from selfsup.data.readers.folders import class_name
 from selfsup.data.readers.lists.stated import Stated, folder_level
 
 
 def _folders(images: ImageSet, level: int) -> list[str]:
-    paths = (os.path.abspath(images.path(index)) for index in range(len(images)))
-    return [class_name(["", *path.rsplit("/", level + 1)][-level - 1]) for path in paths]
+    return [folder_above(path, level) for path in images.paths()]
 
 
 def _labelled(images: ImageSet, names: Sequence[str]) -> ImageSet:
@@ -34,7 +34,7 @@ def with_stated_levels(layout: Dataset, stated: Stated) -> Dataset:
     splits = {}
     for name, images in layout.splits.items():
         if group:
-            images = images.grouped(np.array(list(map(group_number, _folders(images, group)))))
+            images = with_path_groups(images, group)
         if label and name != "unlabelled":
             folders = _folders(images, label)
             is_flat = len(set(folders)) == 1 and split_word(folders[0]) is not None

@@ -23,9 +23,9 @@ from selfsup.data.readers import named
 from selfsup.data.readers.boxes.read import read_boxes
 from selfsup.data.readers.custom import read_custom
 from selfsup.data.readers.files import files_in, listing_once, subfolders
-from selfsup.data.readers.folders import read_folder
+from selfsup.data.readers.folders import TWIN_MASKS, read_folder
 from selfsup.data.readers.lists.read import join_lists, read_stated_list
-from selfsup.data.readers.masks.read import read_masks
+from selfsup.data.readers.masks.read import as_mask_set, read_masks
 from selfsup.data.readers.shards import read_shards, read_url
 from selfsup.data.readers.tables import has_stated_table, with_tables
 from selfsup.data.settings import DataSettings
@@ -64,6 +64,11 @@ def _image_list(
 
 def read_source(source: Any, settings: DataSettings) -> Dataset:
     """Read a path, a set's name, a registered type's config, or a user's own object."""
+    dataset = _read(source, settings)
+    return as_mask_set(dataset, source, settings) if dataset.lists_masks else dataset
+
+
+def _read(source: Any, settings: DataSettings) -> Dataset:
     if isinstance(source, str):
         if os.path.exists(source) or source not in DATASETS.module_dict.keys() - named.NAMES:
             with listing_once():
@@ -124,7 +129,7 @@ def _read_directory(path: str, settings: DataSettings) -> Dataset:
     stated = has_stated_table(path, settings)
     if boxes := read_boxes(path, settings, only_tables=stated):
         return boxes
-    if not stated and (masks := read_masks(path, settings)):
+    if not stated and (masks := read_masks(path, settings, twins=False)):
         return masks
     dataset = read_folder(path, settings)
     count = sum(map(len, dataset.splits.values()))
@@ -137,4 +142,7 @@ def _read_directory(path: str, settings: DataSettings) -> Dataset:
         for folder in map(str, subfolders(Path(path))):
             if name := named.name_of_folder(folder):
                 return named.read_named(name, folder)
-    return with_tables(path, dataset, settings)
+    dataset = with_tables(path, dataset, settings)
+    # Labels go before masks that differ from their images only in the extension.
+    has_twins = not (dataset.classes or dataset.used) and TWIN_MASKS in dataset.unused.values()
+    return (has_twins and read_masks(path, settings)) or dataset

@@ -7,7 +7,14 @@ import os
 from collections.abc import Sequence
 
 from selfsup.data.dataset import Dataset
-from selfsup.data.names import SHARD_SUFFIXES, TABLE_SUFFIXES, is_hidden, is_url, split_name
+from selfsup.data.names import (
+    SHARD_SUFFIXES,
+    TABLE_SUFFIXES,
+    is_hidden,
+    is_url,
+    split_name,
+    without_query,
+)
 from selfsup.data.readers.lists.read import join_lists, read_stated_list
 from selfsup.data.settings import DataSettings
 from selfsup.data.store import remote
@@ -21,15 +28,15 @@ from selfsup.errors import SelfsupError
 def read_shards(paths: Sequence[str], settings: DataSettings, root: str | None = None) -> Dataset:
     notes: list[str] = []
     # img2dataset writes a table of captions beside each tar shard.
-    tars = [path for path in paths if path.lower().endswith(".tar")]
+    tars = [path for path in paths if without_query(path).lower().endswith(".tar")]
     if tars and len(tars) < len(paths):
         notes.append(
             f"The {len(paths) - len(tars):,} Parquet file(s) beside the shards are not used."
         )
     paths = tars or paths
     files = remote.fetch(paths, notes) if is_url(paths[0]) else list(map(StoredFile, paths))
-    by_name = {file.name: file for file in files}
-    splits = {s: [by_name[p] for p in own] for s, own in by_split(paths, root, notes).items()}
+    by_name = dict(zip(paths, files))
+    splits = {s: [by_name[p] for p in own] for s, own in by_split(paths, root).items()}
     if tars:
         dataset = read_tars(splits, settings.max_pixels)
     elif len(files) == 1 and not holds_images(files[0]):
@@ -41,11 +48,12 @@ def read_shards(paths: Sequence[str], settings: DataSettings, root: str | None =
 
 
 def read_url(url: str, settings: DataSettings) -> Dataset:
-    if url.lower().endswith(SHARD_SUFFIXES):
+    name = without_query(url).lower()
+    if name.endswith(SHARD_SUFFIXES):
         if not (urls := expand(url, functools.partial(remote.find, pattern=True))):
             raise SelfsupError(f"No file matches {url}.")
         return read_shards(urls, settings)
-    if url.lower().endswith(TABLE_SUFFIXES):
+    if name.endswith(TABLE_SUFFIXES):
         return read_stated_list(url, None, settings)
     root = url.rstrip("/")
     found = [u for u in remote.find(root) if not any(map(is_hidden, u[len(root) :].split("/")))]

@@ -6,19 +6,22 @@ import os
 import re
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from selfsup.console import quoted
 from selfsup.data import names
 from selfsup.data.dataset import HELD_OUT, UNSPLIT, Dataset
 from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.names import stem_of
 from selfsup.data.readers import files
 from selfsup.data.readers.joins import labelled_by, split_by
 from selfsup.data.readers.lists.cells import LABEL_TITLES
 from selfsup.data.readers.lists.columns import UnclearLabel
 from selfsup.data.readers.lists.places import Places
-from selfsup.data.readers.lists.read import as_split, table_dataset
+from selfsup.data.readers.lists.read import as_split, join_lists, table_dataset
 from selfsup.data.readers.lists.stated import Stated, checked, fits, line_to_paste, named_columns
 from selfsup.data.readers.lists.table import NoList, Table, has_suffix
 from selfsup.data.readers.texts import Texts
@@ -31,23 +34,20 @@ _KNOWN: dict[str, dict[str, Any]] = {
     "val_annotations": dict(path=0, label=1),  # Tiny ImageNet
     "list_eval_partition": dict(path=0, split=1, val=1, test=2),  # CelebA
 }
-_OF_LABELS = re.compile(r"label|metadata|ground.?truth", re.I)
-_OUTPUTS = re.compile(r"submission|prediction|^classes$|^LOC_.*_solution$", re.I)
+OF_LABELS = re.compile(r"label|metadata|ground.?truth", re.I)
+OUTPUTS = re.compile(r"submission|prediction|^classes$|^LOC_.*_solution$", re.I)
 _TABLES = (*names.TABLE_SUFFIXES, ".parquet")
 _UNREAD = (".xlsx", ".xls", ".ods", ".mat")
 _MOST_IN_A_FOLDER = 64
+NO_LIST = "a table or text that names no image of this set"
 
 
 class UnclearTable(SelfsupError):
     """A folder's images are there, but how its tables split or label them is not clear."""
 
 
-def _stem(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
-
-
 def _has_usual_name(path: str) -> bool:
-    return _stem(path) in _KNOWN or bool(names.split_name(_stem(path)))
+    return stem_of(path) in _KNOWN or bool(names.split_name(stem_of(path)))
 
 
 def find_tables(root: str, suffixes: tuple[str, ...] = _TABLES) -> list[str]:
@@ -64,8 +64,8 @@ def find_tables(root: str, suffixes: tuple[str, ...] = _TABLES) -> list[str]:
     for home in homes:
         listed = files.look_into(home).files
         tables = [n for n in listed if n.lower().endswith(suffixes) and not names.is_document(n)]
-        captioned = {_stem(name) for name in listed if has_suffix(name)} if tables else set()
-        tables = [name for name in tables if _stem(name) not in captioned]
+        captioned = {stem_of(name) for name in listed if has_suffix(name)} if tables else set()
+        tables = [name for name in tables if stem_of(name) not in captioned]
         if len(tables) > _MOST_IN_A_FOLDER:
             tables = list(filter(_has_usual_name, tables))
         found += [os.path.join(home, name) for name in tables]
@@ -82,7 +82,7 @@ class _TableFile:
     """
 
     def __init__(self, path: str, settings: DataSettings) -> None:
-        self.path, self.stem, self.settings = path, _stem(path), settings
+        self.path, self.stem, self.settings = path, stem_of(path), settings
         self.dataset, self.stated = Dataset("", {}), checked(settings.columns)
         self.table: Table | None = None
         self.error: SelfsupError | None = None
@@ -109,7 +109,7 @@ class _TableFile:
     @property
     def says_labels(self) -> bool:
         """Whether the user, its name or its header says that it holds labels."""
-        is_named = self.stem in _KNOWN or bool(_OF_LABELS.search(self.stem))
+        is_named = self.stem in _KNOWN or bool(OF_LABELS.search(self.stem))
         return self.is_stated or is_named or self.has_title(*LABEL_TITLES)
 
     def read(self, another_is_stated: bool) -> None:
@@ -147,13 +147,17 @@ def _with_one_label(images: ImageSet) -> ImageSet:
 
 
 def _open_tables(root: str, settings: DataSettings) -> list[_TableFile]:
-    return [_TableFile(p, settings) for p in find_tables(root) if not _OUTPUTS.search(_stem(p))]
+    return [_TableFile(p, settings) for p in find_tables(root) if not OUTPUTS.search(stem_of(p))]
 
 
 def has_stated_table(root: Any, settings: DataSettings) -> bool:
-    """Whether `data.columns` names the labels of a table in a folder."""
+    """Whether `data.columns` names the labels or the masks of a table in a folder."""
     stated = checked(settings.columns)
-    if not (stated.get("label") and isinstance(root, str | os.PathLike) and os.path.isdir(root)):
+    if not (
+        (stated.get("label") or stated.get("mask"))
+        and isinstance(root, str | os.PathLike)
+        and os.path.isdir(root)
+    ):
         return False
     return any(table.is_stated for table in _open_tables(os.fspath(root), settings))
 
@@ -173,13 +177,31 @@ def with_tables(root: str, folders: Dataset, settings: DataSettings) -> Dataset:
         tables = []
     for table in tables:
         table.read(any_stated)
+    if masked := [table for table in tables if table.dataset.lists_masks]:
+        return _mask_tables(masked)
     lists = _cub_lists(tables, settings) or _split_lists(tables)
     is_labelled = any(own.classes and "train" in own.splits for own in lists)
     labels = [] if is_labelled else _label_tables(tables, folders)
     dataset = labelled_by(folders, labels) if labels else folders
     dataset = split_by(dataset, lists) if lists else dataset
+    if dataset.classes:  # from a table, so the folders no longer matter
+        dataset.doubts.pop("classes", None)
     _note_unused(root, dataset, tables)
     return dataset
+
+
+def _mask_tables(tables: list[_TableFile]) -> Dataset:
+    """One table of images and masks, or one for each split."""
+    by_split = {
+        table.split or names.split_name(Path(table.path).parent.name): table.dataset
+        for table in tables
+    }
+    if len(tables) == 1:
+        return tables[0].dataset
+    if None in by_split or len(by_split) < len(tables):
+        paths = ", ".join(table.path for table in tables[:6])
+        raise UnclearTable(f"Several tables list images and masks: {paths}. Give one as the data.")
+    return join_lists({str(split): dataset for split, dataset in by_split.items()})
 
 
 def _is_complete(folders: Dataset) -> bool:
@@ -219,7 +241,7 @@ def _split_lists(tables: list[_TableFile]) -> list[Dataset]:
             source = f"dict(type='ImageList', path=dict({split}={table.path!r}, ...))"
             raise UnclearTable(
                 f"Several lists could be the {split} split: {paths}. Name one for each split: "
-                f'--cfg-options "data.source={source}"'
+                f"--cfg-options {quoted(f'data.source={source}')}"
             )
         if table.error:
             raise UnclearTable(f"{table.error}\nTo go by the folders alone, rename the lists.")
@@ -255,12 +277,12 @@ def _label_tables(tables: list[_TableFile], folders: Dataset) -> list[Dataset]:
     for own in chosen:
         if len(own) > 1:
             paths = ", ".join(table.path for table in own[:6])
-            _add_fault(folders, f"Several tables could hold the labels: {paths}. Give one as data.")
+            _add_doubt(folders, f"Several tables could hold the labels: {paths}. Give one as data.")
     return [own[0].dataset for own in chosen if len(own) == 1]
 
 
-def _add_fault(dataset: Dataset, text: str) -> None:
-    dataset.faults.append(text)
+def _add_doubt(dataset: Dataset, text: str) -> None:
+    dataset.doubts["unused"] = text
     dataset.notes.append(text)
 
 
@@ -269,10 +291,10 @@ def _note_unused(root: str, dataset: Dataset, tables: list[_TableFile]) -> None:
         may_label = not dataset.classes and (table.says_labels or not table.path.endswith(".txt"))
         may_split = table.has_title("split") and UNSPLIT in dataset.splits
         if isinstance(table.error, NoList):
-            dataset.unused[table.path] = "a table or text that names no image of this set"
+            dataset.unused[table.path] = NO_LIST
         elif table.error and (may_label or may_split):
             dataset.unused[table.path] = "a table that is not clear"
-            _add_fault(dataset, f"Not used: {table.error}")
+            _add_doubt(dataset, f"Not used: {table.error}")
         elif table.table and table.dataset.classes and not (dataset.classes or table.says_labels):
             example = line_to_paste(label=table.table.key(table.table.width - 1))
             raise UnclearTable(
@@ -285,5 +307,5 @@ def _note_unused(root: str, dataset: Dataset, tables: list[_TableFile]) -> None:
             f"Tables that are not used: {', '.join(rest[:6])}{more}. To read one, give it as the "
             "data" + (", saved as CSV." if any(p.endswith(_UNREAD) for p in rest) else ".")
         )
-    if dataset.partial and UNSPLIT in dataset.splits:
+    if dataset.used and UNSPLIT in dataset.splits:
         dataset.kind = "images with a table"

@@ -31,7 +31,7 @@ from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import atomic_path
 
 # Part of every entry's key. Raise the number when our decoding or resizing changes.
-_DECODERS = (4, simplejpeg.__version__, PIL.__version__, torch.__version__)
+_DECODERS = (5, simplejpeg.__version__, PIL.__version__, torch.__version__)
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 _in_use: weakref.WeakSet[Shard] = weakref.WeakSet()  # these share one memory budget

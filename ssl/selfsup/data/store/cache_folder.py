@@ -11,9 +11,8 @@ from pathlib import Path
 
 from selfsup.console import waiting
 from selfsup.errors import SelfsupError
-from selfsup.storage.atomic import PARTIAL
+from selfsup.storage.atomic import NO_LOCK, PARTIAL
 
-NO_LOCK = (OSError, NotImplementedError)  # filelock's errors, also where locks do not work
 _DEFAULT_LIMIT = 20_000 * 2**20
 _KEEP_FREE = 2**30  # bytes of the disk that are left for checkpoints
 _ENTRIES = (".shard", ".npz")

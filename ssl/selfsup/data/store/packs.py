@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import glob
 import hashlib
 import io
 import itertools
@@ -24,20 +22,20 @@ from selfsup.console import logger
 from selfsup.data.dataset import HELD_OUT, Dataset
 from selfsup.data.fingerprints import Fingerprint, digest, file_state
 from selfsup.data.formats import find_format
+from selfsup.data.identity import image_keys
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.names import NameTable
 from selfsup.data.pixels.decode import UnreadableImage, blamed_on
-from selfsup.data.pixels.levels import choose_bands, missing, to_picture
+from selfsup.data.pixels.levels import choose_bands, missing, refuse_blank, to_picture
 from selfsup.data.pixels.raster import Bands
 from selfsup.data.pixels.resize import shrink
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache import raw_size
-from selfsup.data.store.cache_folder import NO_LOCK
 from selfsup.data.store.shard import DamagedShard, Shard, ShardWriter
 from selfsup.data.targets.labels import Labels
 from selfsup.data.threads import for_each_image, thread_count
 from selfsup.errors import SelfsupError
-from selfsup.storage.atomic import PARTIAL, atomic_path, write_json
+from selfsup.storage.atomic import CannotWrite, atomic_path, scratch_folder, write_json
 from selfsup.storage.pixel_format import PixelFormat
 
 MANIFEST = "pack.json"
@@ -71,7 +69,7 @@ class _ShardSet(ImageSet):
             return super().bands(index)
         record = io.BytesIO(self._shard.data(index))
         values, window = np.load(record), np.load(record).tolist()
-        return Bands(values, window=tuple(window) or None)
+        return Bands(values, window=tuple(window) or None, may_be_blank=True)
 
     def is_plain(self, index: int) -> bool:
         return self._shard.header["encoding"] != "npy"
@@ -131,6 +129,10 @@ def _read_split(
     images = Chain(parts)
     if labels is not None:
         images.targets = Labels.of(labels, classes)
+    if entry.get("keys"):
+        keys = np.load(folder / entry["keys"])
+        for part in parts:
+            part.stored_keys, keys = keys[: len(part)], keys[len(part) :]
     if entry.get("groups"):
         images.groups = np.load(folder / entry["groups"])
     return images
@@ -151,7 +153,8 @@ def write_pack(
     if jpeg_quality is not None and not pixels.is_rgb:
         raise SelfsupError(f"JPEG holds 8-bit RGB, and the images are {pixels}. Leave out --jpeg.")
     try:
-        with _scratch_folder(out.resolve()) as folder:
+        with scratch_folder(target := out.resolve()) as scratch:
+            (folder := scratch / "pack").mkdir()
             writer = _PackWriter(folder, side, jpeg_quality, shard_mb * 2**20, settings, pixels)
             if jpeg_quality is None:
                 writer.check_space(dataset.splits.values())
@@ -167,31 +170,11 @@ def write_pack(
                 "checksums": {file.name: zlib.crc32(file.read_bytes()) for file in small_files},
             }
             write_json(folder / MANIFEST, manifest)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(folder, target)
     except OSError as error:
-        raise SelfsupError(f"Cannot write {out}: {error.strerror}.") from None
+        raise CannotWrite.of(out, error) from None
     return manifest
-
-
-@contextlib.contextmanager
-def _scratch_folder(target: Path) -> Iterator[Path]:
-    """A folder that becomes `target` if the block succeeds.
-
-    A running `pack` holds a lock in its folder. Folders without a held lock were left by a killed
-    one, and are removed.
-    """
-    from filelock import FileLock
-
-    for leftover in target.parent.glob(f"{PARTIAL}*-{glob.escape(target.name)}"):
-        with contextlib.suppress(*NO_LOCK), FileLock(leftover / "lock", timeout=0):
-            shutil.rmtree(leftover)
-    scratch = target.with_name(f"{PARTIAL}{os.getpid()}-{target.name}")
-    with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        with contextlib.suppress(*NO_LOCK):
-            stack.enter_context(FileLock(scratch / "lock"))
-        (scratch / "pack").mkdir(parents=True)
-        yield scratch / "pack"
-        os.replace(scratch / "pack", target)
 
 
 @dataclass
@@ -231,7 +214,9 @@ class _PackWriter:
         with atomic_path(self.folder / names) as path, open(path, "w") as lines:
             lines.writelines(json.dumps(images.path(int(index))) + "\n" for index in kept)
         entry = {"count": len(kept), "skipped": len(skipped), "shards": shards, "names": names}
-        for key, values in (("labels", images.labels), ("groups", images.groups)):
+        # With the originals' keys, a shrunk image is still known to the models that learned it.
+        columns = {"labels": images.labels, "groups": images.groups, "keys": image_keys(images)}
+        for key, values in columns.items():
             entry[key] = None if values is None else f"{split}-{key}.npy"
             if values is not None:
                 with atomic_path(self.folder / str(entry[key])) as path:
@@ -273,6 +258,7 @@ class _PackWriter:
         """Two .npy arrays: the unscaled values, for a run to choose its range, and a window."""
         bands = images.bands(index)
         with blamed_on(images.path(index)):
+            refuse_blank(bands)
             values = choose_bands(bands, self.pixels.bands, self.pixels.channels)
         if values.dtype != np.uint8 and (gaps := missing(bands, values)).any():
             values = np.where(gaps, np.float32("nan"), values)

@@ -18,6 +18,7 @@ from selfsup.data.fingerprints import Fingerprint, digest
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.names import NameTable
 from selfsup.data.pixels.decode import UnreadableImage
+from selfsup.data.readers.lists.cells import MASK_TITLES, title
 from selfsup.data.readers.lists.columns import find_columns
 from selfsup.data.readers.lists.entries import Entries
 from selfsup.data.readers.lists.parquet_table import (
@@ -31,7 +32,7 @@ from selfsup.data.readers.lists.stated import checked, line_to_paste
 from selfsup.data.settings import DataSettings
 from selfsup.data.store.cache_folder import cache_folder, locked, make_room_for
 from selfsup.data.store.stored import StoredFile
-from selfsup.errors import SelfsupError
+from selfsup.errors import SelfsupError, suggest
 from selfsup.storage.atomic import atomic_path
 
 _USUAL_COLUMNS = ("image", "img", "jpg", "png", "pixel_values")  # as Hugging Face names them
@@ -143,11 +144,19 @@ def _read_split(
         stated.setdefault("label", next(iter(named)))
     if named:  # never split the names of a ClassLabel, even if they contain commas
         stated.setdefault("separator", None)
-    table = parquet_table(files, column)
-    entries = Entries(table, find_columns(table, stated, 0), lambda cell: cell)
-    own = [_ParquetSet(file, image_columns(schema)[column], settings.max_pixels) for file in files]
-    parts += own
-    splits, paths = entries.splits(Chain(own)), [file.name for file in files]
+    fields = image_columns(schema)
+    usual = (name for name in fields if title(name) in (*MASK_TITLES, "label") and name != column)
+    mask = stated.get("mask", next(usual, None))
+    if mask is not None and mask not in fields:
+        raise SelfsupError(f"{files[0].name} has no masks in '{mask}'. {suggest(mask, fields)}")
+    table = parquet_table(files, column, mask)
+    columns = find_columns(table, stated | {"mask": mask} if mask else stated, 0)
+    entries = Entries(table, columns, lambda cell: cell)
+    chains = []
+    for name in [column, mask] if mask and columns.mask else [column]:
+        parts += (own := [_ParquetSet(file, fields[name], settings.max_pixels) for file in files])
+        chains.append(Chain(own))
+    splits, paths = entries.splits(*chains), [file.name for file in files]
     if len(folders := sorted(set(map(os.path.dirname, paths)))) > 1:
         table.notes.append(f"Files in both {folders[0]} and {folders[1]} are read as one split.")
     return Dataset("", splits, table.notes, used=dict.fromkeys(paths, "shards"))

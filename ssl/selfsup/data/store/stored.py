@@ -7,6 +7,7 @@ import hashlib
 import os
 import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -64,13 +65,31 @@ class StoredFile:
 
 def indexed(kind: str, file: StoredFile, scan: Callable[[StoredFile], Arrays]) -> Arrays:
     """`scan(file)`, kept in the cache until the file changes. Change `kind` when `scan` does."""
-    entry = cache_folder() / f"{digest([kind, file.place, file.state])}.npz"
-    with locked(entry.stem):
-        unusable = (OSError, ValueError, EOFError, zipfile.BadZipFile)
-        with contextlib.suppress(*unusable), open(entry, "rb") as stream, np.load(stream) as saved:
-            mark_used(entry)
-            return dict(saved)
-        index = scan(file)
-        with contextlib.suppress(SelfsupError), atomic_path(entry) as scratch:
-            np.savez(scratch, **index)  # type: ignore[arg-type]
-        return index
+    return remembered(digest([kind, file.place, file.state]), lambda: scan(file))
+
+
+def remembered(key: str, make: Callable[[], Arrays]) -> Arrays:
+    """`make()`, kept in the cache under the digest `key`."""
+    with locked(key):
+        if (arrays := read_entry(key)) is None:
+            write_entry(key, arrays := make())
+        return arrays
+
+
+def entry_path(key: str) -> Path:
+    return cache_folder() / f"{key}.npz"
+
+
+def read_entry(key: str) -> Arrays | None:
+    """None if the cache lacks the entry, or it is damaged."""
+    entry, unusable = entry_path(key), (OSError, ValueError, EOFError, zipfile.BadZipFile)
+    with contextlib.suppress(*unusable), open(entry, "rb") as stream, np.load(stream) as saved:
+        mark_used(entry)
+        return dict(saved)
+    return None
+
+
+def write_entry(key: str, arrays: Arrays) -> None:
+    """A cache that cannot be written is no error."""
+    with contextlib.suppress(SelfsupError), atomic_path(entry_path(key)) as scratch:
+        np.savez(scratch, **arrays)  # type: ignore[arg-type]

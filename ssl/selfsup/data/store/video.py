@@ -13,7 +13,7 @@ import numpy as np
 
 from selfsup.console import progress
 from selfsup.data.fingerprints import Fingerprint
-from selfsup.data.images import Chain, ImageSet
+from selfsup.data.images import Chain, ImageSet, unnamed
 from selfsup.data.names import is_url, is_video_name
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.store.stored import Arrays, StoredFile, indexed
@@ -23,6 +23,7 @@ _INTERVAL = 1.0
 _SAMPLE = 64  # paths to look at, to learn whether a set has videos
 # Only these formats: a playlist would make FFmpeg open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf,m4v,h264"}
+_HDR = (16, 18)  # PQ and HLG, among the transfer functions of ITU-T H.273
 
 _threads = threading.local()  # each thread keeps its last video open
 
@@ -46,6 +47,11 @@ def _scan(file: StoredFile) -> Arrays:
         if not video.streams.video:
             raise UnreadableImage(file.name, "it holds no video")
         stream = video.streams.video[0]
+        if stream.codec_context.color_trc in _HDR:
+            raise UnreadableImage(
+                file.name, "it is HDR. Convert it to SDR first, as FFmpeg's tonemap filter does"
+            )
+        aspect = float(stream.sample_aspect_ratio or 1)
         packets = (packet for packet in video.demux(stream) if packet.size)
         rows = [(p.pts, p.is_keyframe, p.is_discard) for p in packets if p.pts is not None]
         stamps, is_key, is_cut = np.array(sorted(rows), np.int64).reshape(-1, 3).T
@@ -56,7 +62,8 @@ def _scan(file: StoredFile) -> Arrays:
             "stamps": stamps[(is_cut == 0) & (stamps >= keys[0])],
             "keys": keys,
             "tick": np.array(float(stream.time_base)),
-            "pixels": np.array(stream.width * stream.height),
+            "pixels": np.array(stream.width * stream.height * max(aspect, 1)),
+            "aspect": np.array(aspect),
         }
 
 
@@ -101,7 +108,7 @@ class _Frames(ImageSet):
 
     def __init__(self, path: str, interval: float, max_pixels: int) -> None:
         self._file, self.max_pixels = StoredFile(path), max_pixels
-        index = indexed("video 1", self._file, _scan)
+        index = indexed("video 2", self._file, _scan)
         if index["pixels"] > max_pixels:
             raise UnreadableImage(path, "its frames exceed data.max_pixels")
         seconds = (index["stamps"] - index["stamps"][:1]) * index["tick"]
@@ -123,7 +130,8 @@ class _Frames(ImageSet):
             frame = cursor.frame(int(self._numbers[index]))
             if frame is None:
                 raise UnreadableImage(self.path(index), "the frame does not decode")
-            pixels = frame.to_ndarray(format="rgb24")
+            width = max(1, round(frame.width * float(self._index["aspect"])))
+            pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb24")
         return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
     def fingerprint(self, indices: np.ndarray) -> Fingerprint:
@@ -158,7 +166,7 @@ def as_frames(
         faults.append(f"Left out {len(failures):,} unreadable video(s), such as {failures[0]}.")
         notes.append(faults[-1])
     if images.groups is None:
-        images = images.grouped(np.arange(len(paths)))
+        images = images.grouped(unnamed(np.arange(len(paths))))
     repeated, frames = images.subset(np.concatenate(rows)), Chain(parts)
     frames.targets, frames.groups = repeated.targets, repeated.groups
     notes.append(

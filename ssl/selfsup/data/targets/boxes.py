@@ -16,6 +16,8 @@ import numpy as np
 from selfsup.console import warn_once
 from selfsup.errors import NoTargets, SelfsupError
 
+BACKGROUND, VOID = -1, -2  # labels of shapes that are drawn in a mask, and are no objects
+
 
 class Box(NamedTuple):
     """One object as a reader found it. `mask` is COCO polygons or a COCO run-length code."""
@@ -36,6 +38,8 @@ class LabelledImage:
         size: (width, height) that the coordinates refer to; (0, 0) when it cannot be known.
         boxes: (K, 4) x1, y1, x2, y2 in pixels, as the file has them: they may overhang the image.
         labels: (K,) indices into the set's classes.
+        layers: The shapes of its mask from the bottom up, if the format gives them an order.
+        has_file: False for an image of a split that has no annotation file.
         dropped: How many degenerate boxes were left out.
         group: Equal for images that stay on one side of a hold-out.
     """
@@ -51,6 +55,8 @@ class LabelledImage:
     masks: tuple[Any, ...]
     dropped: int = 0
     group: int | None = None
+    has_file: bool = True
+    layers: tuple[Box, ...] = ()
 
     @classmethod
     def of(
@@ -82,6 +88,11 @@ class LabelledImage:
         """Which boxes a detector has to find."""
         return ~(self.crowd | self.difficult)
 
+    def drawing(self) -> Sequence[Box]:
+        """Its `layers`, or else its objects with the small ones on top. A crowd is one of them."""
+        rows = np.argsort(-self.areas, kind="stable").tolist()
+        return self.layers or [Box(self.labels[r], self.boxes[r], mask=self.masks[r]) for r in rows]
+
     def size_problem(self, shown: tuple[int, int]) -> str | None:
         """A message if the annotated size is not the `shown` one, which would misplace boxes."""
         if shown == self.size or min(*shown, *self.size) == 0:
@@ -106,6 +117,9 @@ class Boxes:
         category_ids: The file's own ids of `classes`.
         name: The set and its split, for messages.
         unlabelled: The paths of images that lie among these but have no annotation yet.
+        drawn_classes: Classes that only `layers` have. Their labels follow those of `classes`.
+        pages: What the pages of its files are, as in `data.pages`.
+        missing_share: The share of the split's own images that have no annotation file.
     """
 
     images: Sequence[LabelledImage]
@@ -115,6 +129,9 @@ class Boxes:
     name: str = ""
     notes: tuple[str, ...] = ()
     unlabelled: tuple[str, ...] = ()
+    missing_share: float = 0.0
+    drawn_classes: tuple[str, ...] = ()
+    pages: str | None = None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -133,7 +150,7 @@ class Boxes:
 
     @property
     def has_masks(self) -> bool:
-        return any(mask is not None for image in self.images for mask in image.masks)
+        return any(shape.mask is not None for image in self.images for shape in image.drawing())
 
     def subset(self, indices: Iterable[int]) -> Boxes:
         return replace(self, images=[self.images[i] for i in indices])
@@ -169,7 +186,7 @@ class Boxes:
 
 def require_polygons(images: Sequence[LabelledImage], name: str) -> None:
     """Refuse a set in which no object has a polygon, and warn if only some have none."""
-    bare = [mask is None for image in images for mask in image.masks]
+    bare = [shape.mask is None for image in images for shape in image.drawing()]
     if bare and all(bare):
         raise NoTargets(
             f"{name} has boxes but no polygons. Label polygons, or train a detector such as fcos."

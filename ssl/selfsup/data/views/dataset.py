@@ -29,6 +29,10 @@ _MAPPED_AT_ONCE = 16
 _SMALL_SIDE, _LARGE_SIDE = 128, 512
 
 
+def _is_view(config: Any) -> bool:
+    return isinstance(config, Mapping) and config.get("type", "View") == "View"
+
+
 @DATASETS.register_module()
 class ViewDataset(BatchSet):
     """Batches whose `inputs` hold one (N, C, H, W) channels-last tensor of levels for each view.
@@ -64,6 +68,8 @@ class ViewDataset(BatchSet):
         assert data.image_size is not None
         images = self.open(data)
         images = images.in_format(with_format(data, images).pixels)
+        if self.trains_a_head and data.crop_ratio is None and isinstance(views, list | tuple):
+            views = [{"stretch": True, **view} if _is_view(view) else view for view in views]
         self.maker = ViewMaker(views, data.image_size, pipeline, progressive, images.pixels)
         self.min_side = min_side or self.maker.source_side()
         self.images = cached(images, self.min_side, data)
@@ -79,11 +85,18 @@ class ViewDataset(BatchSet):
         if getattr(self.images, "shard", None) is not None:  # nothing is decoded
             self._at_once = max(self._at_once, _MAPPED_AT_ONCE)
 
+    @property
+    def trains_a_head(self) -> bool:
+        """If so, views are stretched as whole images will be, and reach an oblong one's ends."""
+        return self.labelled
+
     def open(self, data: DataSettings) -> ImageSet:
         """The images that are trained on."""
         if not self.labelled:
-            return open_splits(data).train
-        images, self.held_out = images_to_learn(data, LABELS)
+            splits = open_splits(data)
+            self.seen = splits.record()
+            return splits.train
+        images, self.seen = images_to_learn(data, LABELS)
         return images
 
     def __len__(self) -> int:

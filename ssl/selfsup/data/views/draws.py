@@ -69,7 +69,7 @@ class Draws:
             """A setting of each view, as (views, 1) or, for a tuple, (length, views, 1)."""
             return np.array([getattr(view, name) for view in views], float).T[..., None]
 
-        self._ratios = setting("ratio")
+        self._ratios, self._stretch = setting("ratio"), setting("stretch") > 0
         area = _between(setting("scale"), areas)
         ratio = np.exp(_between(np.log(self._ratios), shapes))
         self._widths, self._heights = np.sqrt(area * ratio), np.sqrt(area / ratio)
@@ -100,8 +100,9 @@ class Draws:
     def rows(self, samples: slice, heights: np.ndarray, widths: np.ndarray) -> np.ndarray:
         """(views, n, COLUMNS) parameters of these samples, whose images have these sizes."""
         side = np.sqrt(heights * widths)
-        tried_heights = np.rint(self._heights[..., samples] * side)
-        tried_widths = np.rint(self._widths[..., samples] * side)
+        tall, wide = (np.where(self._stretch, own, side) for own in (heights, widths))
+        tried_heights = np.rint(self._heights[..., samples] * tall)
+        tried_widths = np.rint(self._widths[..., samples] * wide)
         fits = (tried_heights <= heights) & (tried_widths <= widths)
         fits &= tried_heights * tried_widths > 0
         first = (fits.argmax(0), *np.indices(fits.shape[1:], sparse=True))
@@ -109,7 +110,7 @@ class Draws:
         down, across = self._place[..., samples]
         top, left = down * (heights - height + 1), across * (widths - width + 1)
         if not found.all():  # fall back to the largest central crop with an allowed ratio
-            narrowest, widest = self._ratios
+            narrowest, widest = self._ratios * (wide / tall)
             height = np.where(found, height, np.clip(np.rint(widths / narrowest), 1, heights))
             width = np.where(found, width, np.clip(np.rint(heights * widest), 1, widths))
             top = np.where(found, top, (heights - height) / 2)

@@ -53,6 +53,7 @@ PRESETS = {
     "overhead": Preset(any_way_up=True, area=0.3, jitter=(0.3, 0.3, 0.2, 0.03)),
     "microscopy": Preset(any_way_up=True, area=0.5, jitter=(0.3, 0.3, 0.1, 0.02)),
     "radiology": Preset(flip=0, rotate=10, area=0.5, jitter=(0.3, 0.3, 0, 0)),
+    "inspection": Preset(any_way_up=True, area=0.7, jitter=(0.2, 0.2, 0, 0)),
     "gentle": Preset(area=0.25, jitter=(0.4, 0.4, 0.3, 0.05), gray_prob=0.1),
 }
 
@@ -63,7 +64,9 @@ def with_preset(name: Any, dataset: Mapping[str, Any]) -> dict[str, Any]:
         raise SelfsupError(f"Unknown --views '{name}'. {suggest(str(name), PRESETS)}")
     preset, views = PRESETS[name], dataset.get("views") or ()
     if {"flip", "turns"} <= (argument_names(DATASETS.lookup(dataset.get("type"))) or set()):
-        return {**dataset, "flip": preset.flip, "turns": preset.any_way_up}
+        limits = {"jitter": preset.jitter[0], "colour": preset.jitter[2]}
+        weaker = {key: min(dataset[key], limits[key]) for key in limits.keys() & dataset.keys()}
+        return {**dataset, **weaker, "flip": preset.flip, "turns": preset.any_way_up}
     plain = [isinstance(view, Mapping) and view.get("type") == "View" for view in views]
     if not any(plain):
         raise SelfsupError(

@@ -43,6 +43,7 @@ def reference_steps(view: View, pixels: PixelFormat) -> dict[str, Transform]:
         jitter = functools.partial(_jitter_bands, view)
         gray = transforms.RandomApply([_drop_bands], view.dropout)
     steps = {
+        "stretch": view.stretch and transforms.Resize((view.source_side(),) * 2, mode),
         "crop": transforms.RandomResizedCrop(view.side, view.scale, view.ratio, mode),
         "clamp": None if pixels.is_rgb else functools.partial(torch.clamp, min=0, max=1),
         "flip": transforms.RandomHorizontalFlip(view.flip),

@@ -34,6 +34,7 @@ class View:
             of `size_multiple`.
         scale: Range of the crop's share of the image's area.
         ratio: Range of the crop's width over its height.
+        stretch: Take `ratio` as if the image had been resized to a square.
         interpolation: 'bilinear' or 'bicubic'. Both are antialiased.
         flip: Probability of mirroring left to right; `vertical_flip`: top to bottom.
         quarter_turns: Probability of a turn drawn evenly from 0, 90, 180 and 270 degrees.
@@ -67,6 +68,7 @@ class View:
     quarter_turns: float = 0.0
     band_gain: float | None = None
     band_dropout: float | None = None
+    stretch: bool = False
 
     def __post_init__(self) -> None:
         for name in ("count", "blur_min_size"):

@@ -6,13 +6,15 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from selfsup.data.names import split_word
+from selfsup.data.names import IMAGE_SUFFIXES, split_word
 from selfsup.data.readers import files
 from selfsup.data.readers.boxes.files import MOST_TRIED, Recognised, shown_size, start_of
+from selfsup.data.readers.boxes.label_studio import unread_export
 from selfsup.data.readers.texts import Texts
 from selfsup.data.targets import shapes as masks
 from selfsup.data.targets.boxes import Box, Boxes, LabelledImage, class_name
@@ -31,11 +33,31 @@ def find(path: Path, texts: Texts) -> Recognised | None:
             groups[split] = found
     unused = groups.pop("all", []) if "train" in groups else []
     notes = [f"{file} is not used, because its name says no split." for file in unused]
-    return Recognised("coco", groups, lambda s: _read(groups[s], texts), notes) if groups else None
+
+    def read(split: str) -> Boxes:
+        boxes = _read(groups[split], texts)
+        if path.is_file() or split not in ("train", "all"):
+            return boxes
+        others = [file for name, own in groups.items() if name != split for file in own]
+        return replace(boxes, unlabelled=_unlisted(boxes, others + unused, texts))
+
+    return Recognised("coco", groups, read, notes) if groups else None
+
+
+def _unlisted(boxes: Boxes, others: list[Path], texts: Texts) -> tuple[str, ...]:
+    """The images beside those of `boxes` that neither it nor one of the `others` lists."""
+    listed = set(boxes.paths)
+    homes = sorted({Path(path).parent for path in listed})
+    beside = (str(path) for home in homes for path in files.files_in(home, *IMAGE_SUFFIXES))
+    left = [path for path in beside if path not in listed]
+    taken = {path for file in others if left for path in _read([file], texts).paths}
+    return tuple(path for path in left if path not in taken)
 
 
 def _is_coco(path: Path) -> bool:
-    start = start_of(path)  # a list would be a detector's results
+    if not (start := start_of(path)).strip():  # an export or a download that failed
+        return bool(re.search("coco|^instances_|^annotations?$", path.stem))
+    # A list would be a detector's results.
     return not start.lstrip().startswith("[") and sum(key in start for key in _KEYS) >= 2
 
 
@@ -147,7 +169,8 @@ def _read(candidates: list[Path], texts: Texts) -> Boxes:
         )
     content = texts.json(path)
     if not isinstance(content, dict):
-        raise SelfsupError(f"{path} is not a COCO annotation file: it holds no 'images'.")
+        other = f"{path} is not a COCO annotation file: it holds no 'images'."
+        raise SelfsupError(unread_export(path.parent, [path.name]) or other)
     if content.get("annotations") is None:
         content["annotations"] = []  # test sets come without
     categories = _categories(path, content)

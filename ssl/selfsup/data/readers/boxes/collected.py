@@ -16,15 +16,27 @@ from selfsup.data.names import IMAGE_SUFFIXES, class_order
 from selfsup.data.readers import files
 from selfsup.data.readers.boxes.files import Recognised, shown_size
 from selfsup.data.targets import shapes
-from selfsup.data.targets.boxes import Box, Boxes, LabelledImage, class_name, with_ids_from_names
+from selfsup.data.targets.boxes import (
+    BACKGROUND,
+    VOID,
+    Box,
+    Boxes,
+    LabelledImage,
+    class_name,
+    with_ids_from_names,
+)
 from selfsup.errors import SelfsupError
+
+RESERVED = {"_background_": BACKGROUND, "__ignore__": VOID}  # LabelMe's
 
 
 @dataclass
 class _Picture:
     size: tuple[int, int]
     group: int | None
+    has_file: bool = True
     boxes: list[Box] = field(default_factory=list)
+    layers: list[tuple[str, Box]] = field(default_factory=list)  # each with its class
 
 
 class Collected:
@@ -72,27 +84,32 @@ class Collected:
         if "all" in self._pictures and len(self._pictures) > 1:
             self.notes.append("Images whose annotations name no split are trained on.")
             self._pictures.setdefault("train", {}).update(self._pictures.pop("all"))
-        self.notes += [f"{n:,} {kind} shape(s) are not used." for kind, n in self.skipped.items()]
+        self.notes += [f"{n:,} {kind} shape(s) are no boxes." for kind, n in self.skipped.items()]
         classes = tuple(self.sort(self._labels))
         order = np.array([classes.index(name) for name in self._labels], np.int64)
+        everything = [own for pictures in self._pictures.values() for own in pictures.values()]
+        drawn = {name for own in everything for name, _ in own.layers} - {*classes, *RESERVED}
+        numbers = {name: n for n, name in enumerate([*classes, *self.sort(drawn)])} | RESERVED
         known = {path for pictures in self._pictures.values() for path, _ in pictures}
         sets = {}
         for split, pictures in self._pictures.items():
             images = []
             for (path, name), own in pictures.items():
                 image = LabelledImage.of(path, name, own.size, own.boxes)
-                images.append(replace(image, labels=order[image.labels], group=own.group))
+                layers = tuple(box._replace(label=numbers[name]) for name, box in own.layers)
+                image = replace(image, labels=order[image.labels], layers=layers)
+                images.append(replace(image, group=own.group, has_file=own.has_file))
             homes = sorted({os.path.dirname(path) for path, _ in pictures})
             beside = (str(p) for home in homes for p in files.files_in(Path(home), *IMAGE_SUFFIXES))
             bare = tuple(path for path in self.candidates.get(split, beside) if path not in known)
-            note = [f"{len(bare):,} images have no annotation and are left out of detection."]
             sets[split] = Boxes(
                 with_ids_from_names(images),
                 classes,
                 category_ids=tuple(range(1, len(classes) + 1)),
                 format=self._format,
-                notes=(*self.notes, *(note if bare else ())),
+                notes=tuple(self.notes),
                 unlabelled=bare,
+                drawn_classes=tuple(self.sort(drawn)),
             )
         return sets
 
@@ -123,3 +140,10 @@ def outlined(label: int, rings: list[np.ndarray], size: tuple[int, int]) -> Box:
 def ellipse(centre: np.ndarray, radii: np.ndarray | float) -> np.ndarray:
     angles = np.linspace(0, 2 * np.pi, 32, endpoint=False)
     return centre + radii * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def painted(label: int, patch: np.ndarray, left: int, top: int, size: tuple[int, int]) -> Box:
+    """An object from a bitmap with its corner at (left, top), which may overhang the image."""
+    patch = patch[max(-top, 0) : max(size[1] - top, 0), max(-left, 0) : max(size[0] - left, 0)]
+    code = shapes.paste(patch, max(left, 0), max(top, 0), size)
+    return Box(label, shapes.bounds(code), area=float(patch.sum()), mask=code)

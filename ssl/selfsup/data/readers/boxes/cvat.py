@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from selfsup.data.names import IMAGE_SUFFIXES, split_word
 from selfsup.data.readers import files
-from selfsup.data.readers.boxes.collected import Collected, ellipse, outlined, written_by
+from selfsup.data.readers.boxes.collected import Collected, ellipse, outlined, painted, written_by
 from selfsup.data.readers.boxes.files import MOST_TRIED, Recognised, start_of
 from selfsup.data.readers.boxes.xml_files import parse_xml
 from selfsup.data.readers.texts import Texts
-from selfsup.data.targets import shapes as masks
-from selfsup.data.targets.boxes import Box
+from selfsup.data.targets.boxes import Box, class_name
 from selfsup.errors import SelfsupError
 
 _MARKER = re.compile(r"<annotations>\s*<(version|meta|image|track)\b")
+_ENDINGS = ("", ".PNG", ".png", ".jpg")
+
+_Shape = tuple[Any, Element, str]  # the picture, the shape and its class
 
 
 def _files(folder: Path) -> list[Path]:
@@ -37,19 +41,28 @@ def find(path: Path, texts: Texts) -> Recognised | None:
 def _collect(paths: list[tuple[str | None, Path]], texts: Texts, found: Collected) -> None:
     for split, path in paths:
         root = parse_xml(path, texts)
+        shapes: list[_Shape] = []
         with written_by("CVAT", path):
             for image in root.findall("image"):
                 name, subset = image.attrib["name"], image.get("subset", "")
                 homes = [path.parent / n for n in (f"images/{subset}", "images", subset, "")]
-                file = files.locate(name, homes) or homes[0] / name
+                # The frames of a video are named without their extension.
+                located = (files.locate(name + ending, homes) for ending in _ENDINGS)
+                file = next(filter(None, located), homes[0] / name)
                 size = int(image.get("width", 0)), int(image.get("height", 0))
                 picture = found.picture(split or split_word(subset), file, size)
-                for shape in image:
-                    picture.boxes += _object(shape, shape.get("label", ""), picture.size, found)
-            _tracks(root, path, split, found)
+                shapes += [(picture, shape, shape.get("label", "")) for shape in image]
+            shapes += _tracks(root, path, split, found)
+            layers = []
+            for picture, shape, name in shapes:
+                for box in _object(shape, name, picture.size, found):
+                    picture.boxes.append(box)
+                    layers.append((int(shape.get("z_order", 0)), picture, class_name(name), box))
+            for _, picture, name, box in sorted(layers, key=lambda layer: layer[0]):
+                picture.layers.append((name, box))
 
 
-def _tracks(root: Element, path: Path, split: str | None, found: Collected) -> None:
+def _tracks(root: Element, path: Path, split: str | None, found: Collected) -> Iterator[_Shape]:
     tracks = root.findall("track")
     if len({track.get("task_id") for track in tracks}) > 1:
         raise SelfsupError(f"{path} has tracks of several tasks. Export it as 'CVAT for images'.")
@@ -63,8 +76,7 @@ def _tracks(root: Element, path: Path, split: str | None, found: Collected) -> N
                     f"{path} needs one image {stem}, and has {len(images)}. Export it with its "
                     "images, into a folder of its own."
                 )
-            picture = found.picture(split, images[0], (0, 0))
-            picture.boxes += _object(shape, track.attrib["label"], picture.size, found)
+            yield found.picture(split, images[0], (0, 0)), shape, track.attrib["label"]
 
 
 def _object(shape: Element, name: str, size: tuple[int, int], found: Collected) -> list[Box]:
@@ -81,8 +93,7 @@ def _object(shape: Element, name: str, size: tuple[int, int], found: Collected) 
         if runs.sum() != width * height or width * height > size[0] * size[1] or runs.min() < 0:
             raise ValueError("a mask's runs do not fill its box")
         patch = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
-        code = masks.paste(patch[: size[1] - top, : size[0] - left], left, top, size)
-        return [Box(label, masks.bounds(code), area=float(patch.sum()), mask=code)]
+        return [painted(label, patch, left, top, size)]
     if shape.tag == "polygon":
         points = numbers("points").reshape(-1, 2)
     elif shape.tag == "ellipse":

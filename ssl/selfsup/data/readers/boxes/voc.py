@@ -77,13 +77,16 @@ def _collect(splits: Splits, texts: Texts, found: Collected) -> None:
         stems, candidates = list(annotated), found.candidates.setdefault(split, [])
         if part.listing:
             stems = files.listed_names(part.listing, {*annotated, *part.pictures}, texts)
-        else:
+        if split in ("train", "trainval") and part.listing:
+            unlisted = part.pictures.keys() - annotated.keys()
+            candidates += sorted(str(path) for stem in unlisted for path in part.pictures[stem])
+        elif not part.listing:
             candidates += sorted(str(path) for own in part.pictures.values() for path in own)
         for stem in progress(stems, "reading annotations", len(stems)):
             name, size, boxes = parse(annotated[stem]) if stem in annotated else ("", (0, 0), [])
-            found.picture(split, part.image(stem, name), size, name=stem).boxes += boxes
-        if bare := len(stems - annotated.keys()):
-            found.notes.append(f"{bare} {split} images have no XML file, and so no objects.")
+            picture = found.picture(split, part.image(stem, name), size, name=stem)
+            picture.boxes += boxes
+            picture.has_file = stem in annotated
 
 
 def _parse(xml: Path, texts: Texts, found: Collected) -> tuple[str, tuple[int, int], list[Box]]:

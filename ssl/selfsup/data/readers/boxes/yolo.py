@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.data.names import IMAGE_SUFFIXES, is_image_name, split_word
+from selfsup.data.pixels.raster import BANDS
 from selfsup.data.readers import files
 from selfsup.data.readers.boxes.files import MOST_TRIED, PREDICTIONS, Recognised, start_of
 from selfsup.data.readers.boxes.yolo_labels import YoloSet, label_folder
@@ -75,6 +76,8 @@ def _from_yaml(file: Path, content: dict[str, Any], texts: Texts) -> YoloSet:
     homes = [file.parent / base.replace("\\", "/"), file.parent]
     homes += [file.parent / tail for tail in files.tails(base)]
     found = YoloSet(file.parent, {}, texts, _yaml_names(file, content), "kpt_shape" in content)
+    # Ultralytics stacks the pages of a TIFF file.
+    found.pages = None if content.get("channels", "3") in ("1", "3") else BANDS
     for key, value in content.items():
         split = _split_of(key)
         if split is None or value in ("", "null", "~", "None", []):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -36,6 +36,7 @@ class YoloSet:
     texts: Texts
     names: dict[int, str] | None
     keypoints: bool = False
+    pages: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def recognised(self) -> Recognised:
@@ -119,10 +120,9 @@ class YoloSet:
                         f"{len(names)} classes, counted from 0. Name it or fix the line."
                     )
                 boxes.append(_box(indices[kind], values, size))
-            images.append(LabelledImage.of(str(image), image.stem, size, boxes))
+            own = LabelledImage.of(str(image), image.stem, size, boxes)
+            images.append(own if label else replace(own, has_file=False))
         notes = [] if self.names else ["The classes are numbers. Name them in a classes.txt."]
-        if bare := sum(label is None for label in labelled.values()):
-            notes.append(f"{bare} images have no label file and count as having no objects.")
         if split == "train" and (left := self._unlisted()):
             notes.append(f"{left} labelled images are in no list file, and are not used.")
         spelled = list(names.values())
@@ -131,6 +131,7 @@ class YoloSet:
             classes=tuple(n if spelled.count(n) == 1 else f"{n}#{k}" for k, n in names.items()),
             category_ids=tuple(names),
             format="yolo",
+            pages=self.pages,
             notes=tuple(notes),
         )
 

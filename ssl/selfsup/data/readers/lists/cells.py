@@ -18,7 +18,12 @@ LABEL_TITLES = (
     *("label", "labels", "class", "classname", "labelname", "category", "categoryname"),
     *("target", "classid", "labelid", "categoryid", "classindex", "classes", "tags"),
 )
-KNOWN_TITLES = {*PATH_TITLES, *LABEL_TITLES, "id", "name"}
+MASK_TITLES = (
+    *("mask", "maskpath", "maskfile", "maskname", "maskfilename", "masks", "segmentation"),
+    *("annotation", "labelpath", "annotationpath", "maskfilepath", "segmentationpath"),
+    *("seg", "segpath", "gt", "gtpath", "groundtruth"),
+)
+KNOWN_TITLES = {*PATH_TITLES, *LABEL_TITLES, "mask", "id", "name"}
 
 _MISSING = {"", "-", "--", "–", "—", "?", "n/a", "#n/a", "na", "nan", "null", "<na>", "\\n"}
 _FLAGS = {

@@ -20,7 +20,7 @@ _NEVER_LABELS = {
     *("note", "notes", "comment", "comments", "remark", "remarks", "memo", "license", "source"),
     *("author", "timestamp", "md5", "sha256", "score", "rank", "fold", "predictionstring"),
 }
-_GROUP_TITLE = re.compile("patient|subject|lesion|study|case|slide|site|video|person")
+GROUP_TITLE = re.compile("patient|subject|lesion|study|case|slide|site|video|person")
 
 
 class UnclearLabel(SelfsupError):
@@ -34,6 +34,7 @@ class Columns:
     Attributes:
         stated: `data.columns`, as far as it applies to this table.
         labels: One column of classes, one of flags for each of `classes`, or none.
+        mask: The column of mask files. A table that has labels too is read by those.
         split_key: What `data.columns` calls the split's column.
         separator: The label cell holds several class names, split by this pattern.
         held: The split cells that mean val or test. If there are any, all others mean train.
@@ -45,6 +46,7 @@ class Columns:
     split: int | None = None
     split_key: str | int = ""
     group: int | None = None
+    mask: int | None = None
     classes: tuple[str, ...] = ()
     separator: str | None = None
     held: dict[str, str] = field(default_factory=dict)
@@ -65,6 +67,7 @@ def find_path(table: Table, stated: Stated, places: Places) -> int:
     if stated.get("path") is not None and table.width > 1:
         return positions(table, stated, "path")[0]
     _, found = places.find([cells[: table.width] for _, cells in table.sample])
+    found = [c for c in found if c not in _mask_column(table, stated)] or found
     if table.header:  # where images are called `0` and `1`, labels and row numbers name some too
         others = table.titled((*cell.LABEL_TITLES, *_ROW_NUMBERS))
         found = [c for c in found if c not in others] or found
@@ -79,8 +82,11 @@ def find_columns(table: Table, stated: Stated, path: int) -> Columns:
     if table.width == 1:  # a plain list of images, beside the table that `stated` is about
         stated = {}
     columns = Columns(path, stated, positions(table, stated, "label"))
-    columns.group = next(iter(positions(table, stated, "group")), None)
-    taken = {path, columns.group, *columns.labels, *positions(table, stated, "box")}
+    groups = positions(table, stated, "group") if "group" in stated else table.titled(["group"])
+    is_label = "group" not in stated and groups == columns.labels
+    columns.group = groups[0] if groups and not is_label else None
+    masks = [c for c in _mask_column(table, stated) if c != path]
+    taken = {path, columns.group, *masks, *columns.labels, *positions(table, stated, "box")}
     free = [c for c in range(table.width) if table.titles[c] or any(table.column(c))]
     free = [c for c in free if c not in taken]
     columns.split, columns.held = _find_split(table, stated, free)
@@ -88,7 +94,9 @@ def find_columns(table: Table, stated: Stated, path: int) -> Columns:
         columns.split_key = table.key(columns.split)
     free = [c for c in free if c != columns.split]
     if "label" not in stated:
-        columns.labels = _find_labels(table, path, free)
+        titled = [c for c in table.titled(cell.LABEL_TITLES) if c in free and "mask" not in stated]
+        columns.labels = titled[:1] if masks else _find_labels(table, path, free)
+    columns.mask = masks[0] if masks and not columns.labels else None
     if len(columns.labels) > 1 or isinstance(stated.get("label"), list | tuple):
         names = (table.header[c] if table.header else n for n, c in enumerate(columns.labels))
         columns.classes = tuple(map(str, names))
@@ -100,6 +108,17 @@ def find_columns(table: Table, stated: Stated, path: int) -> Columns:
         columns.separator = _SEPARATORS.get(table.titles[columns.labels[0]])
     _note_unused(table, columns, [c for c in free if c not in columns.labels])
     return columns
+
+
+def _mask_column(table: Table, stated: Stated) -> list[int]:
+    """As stated, or titled so and naming files. A column `mask` may also say who wears one."""
+    if "mask" in stated:
+        return positions(table, stated, "mask")
+    return [c for c in table.titled(cell.MASK_TITLES) if any(map(_is_file, table.column(c)))][:1]
+
+
+def _is_file(text: str) -> bool:
+    return has_suffix(text) or ("/" in text and not cell.is_missing(text))
 
 
 def _find_split(table: Table, stated: Stated, free: list[int]) -> tuple[int | None, dict[str, str]]:
@@ -135,7 +154,7 @@ def _find_labels(table: Table, path: int, free: list[int]) -> list[int]:
     never = table.titled(_NEVER_LABELS)
     never += [c for c in table.titled(_ROW_NUMBERS) if table.header and c < path]
     free = [c for c in free if c not in never and not has_suffix(table.column(c)[0])]
-    if len(free) == 1 and not _GROUP_TITLE.search(table.titles[free[0]]):
+    if len(free) == 1 and not GROUP_TITLE.search(table.titles[free[0]]):
         if table.header:
             table.notes.append(f"The labels of {table.name} are its column {table.key(free[0])!r}.")
         return free
@@ -156,11 +175,11 @@ def _note_unused(table: Table, columns: Columns, unused: list[int]) -> None:
     shown = ", ".join(str(table.key(column)) for column in unused[:20])
     more = f" and {len(unused) - 20:,} more" if len(unused) > 20 else ""
     note = f"Columns of {table.name} that are not used: {shown}{more}."
-    group = next((c for c in unused if _GROUP_TITLE.search(table.titles[c])), None)
+    group = next((c for c in unused if GROUP_TITLE.search(table.titles[c])), None)
     if group is not None and "group" not in columns.stated:
         note += f" group={table.key(group)!r} in data.columns keeps each on one side of a hold-out."
-    elif not columns.labels and "label" not in columns.stated:
-        note += " data.columns can name one as the label."
+    elif not columns.labels and "label" not in columns.stated and columns.mask is None:
+        note += " data.columns can name one as the label or the mask."
     elif not columns.labels:  # the user has said that none is the label
         return
     table.notes.append(note)

@@ -16,6 +16,7 @@ from selfsup.data.readers.lists.columns import SPLIT_TITLES, Columns
 from selfsup.data.readers.lists.places import Locate
 from selfsup.data.readers.lists.stated import line_to_paste
 from selfsup.data.readers.lists.table import Table, not_an_image
+from selfsup.data.targets.masks import Masks
 
 _REMEMBERED_CELLS = 100_000
 
@@ -23,8 +24,11 @@ _REMEMBERED_CELLS = 100_000
 class Entries:
     """Every row of a table, in flat buffers, since there may be millions."""
 
-    def __init__(self, table: Table, columns: Columns, locate: Locate) -> None:
+    def __init__(
+        self, table: Table, columns: Columns, locate: Locate, locate_mask: Locate = str
+    ) -> None:
         self.table, self.columns, self.names = table, columns, NameTable()
+        self.mask_names = NameTable()  # empty where an image has no mask
         self._lines, self._hashes, self._value_ids, self._groups = (array("q") for _ in range(4))
         self._split_ids = array("b")
         self._splits: dict[str, int] = {}
@@ -45,9 +49,16 @@ class Entries:
                         parsed[key] = value_id
                 if columns.split is not None:
                     split = columns.split_of(cells[columns.split])
+                    if split == "unlabelled" and columns.mask is not None:
+                        split, cells[columns.mask] = "train", ""
                     self._split_ids.append(self._splits.setdefault(split, len(self._splits)))
             except BadCell as error:
                 raise table.mistake(number, str(error)) from None
+            if columns.mask is not None:
+                mask = "" if is_missing(cell := cells[columns.mask]) else locate_mask(cell)
+                if mask is None:
+                    raise table.mistake(number, not_an_image(cell))
+                self.mask_names.append(mask)
             if columns.group is not None:
                 group = cells[columns.group]
                 self._groups.append(group_number(name if is_missing(group) else plain(group)))
@@ -72,8 +83,8 @@ class Entries:
             self._value_lines.append(line)
         return self._values.setdefault(value, len(self._values))
 
-    def splits(self, images: ImageSet) -> dict[str, ImageSet]:
-        """`images` has one for each row. The table's notes say what became of them."""
+    def splits(self, images: ImageSet, masks: ImageSet | None = None) -> dict[str, ImageSet]:
+        """`images` and `masks` have one for each row. The table's notes say what became of them."""
         table, columns, keep = self.table, self.columns, self._first_mentions()
         ids, values = np.asarray(self._value_ids), list(self._values)
         blank = np.zeros(len(ids), dtype=bool)
@@ -88,6 +99,8 @@ class Entries:
             # In a column of tags, an empty cell means that none applies. Elsewhere: not labelled.
             elif found.ndim == 1 or not (columns.separator or is_bracketed):
                 blank = ids == self._values.get((), -1)
+        elif masks is not None and any(self.mask_names):
+            images = images.with_targets(Masks.of_files(images, masks, self.mask_names))
         if self._groups:
             images = images.grouped(np.asarray(self._groups))
         rows = {name: keep & (np.asarray(self._split_ids) == i) for name, i in self._splits.items()}
@@ -133,6 +146,9 @@ class Entries:
         for place in np.flatnonzero(np.diff(hashes[order]) == 0)[::-1].tolist():
             earlier, later = order[place : place + 2].tolist()
             keep[later] = self.names[earlier] != self.names[later]
+            if not keep[later] and len(masks := self.mask_names) and masks[earlier] != masks[later]:
+                problem = f"'{self.names[later]}' has another mask on line {self._lines[earlier]}."
+                raise self.table.mistake(self._lines[later], f"{problem} Join them in one file.")
             if keep[later] or ids[earlier] == ids[later]:
                 continue
             if not self.columns.stated.get("separator") or self.columns.classes:

@@ -35,6 +35,8 @@ def parse(cells: list[str], columns: Columns, declared: frozenset[str]) -> Value
     if cells and cells[0] in declared and not columns.separator:
         return (cells[0],)
     text, separator = cell.clean("".join(cells)), columns.separator
+    if re.match(r"\[?\s*\{", text):
+        raise cell.BadCell("the label holds shapes or other records. Export those as COCO.")
     if text[:1] + text[-1:] == "[]":  # a list, as Python, JSON or numpy prints it
         quoted = re.findall(r"\"[^\"]*\"|'[^']*'", text)
         parts = quoted or re.split(separator or r"[,\s]", text[1:-1])

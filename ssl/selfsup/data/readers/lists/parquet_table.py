@@ -71,13 +71,19 @@ def _named(value: Any, names: list[str]) -> Any:
     return names[value] if isinstance(value, int) and 0 <= value < len(names) else value
 
 
-def parquet_table(files: Sequence[StoredFile], image: str | None = None) -> Table:
-    """All rows of `files` in turn. The cells of the column `image` are the rows' numbers."""
+def parquet_table(
+    files: Sequence[StoredFile], image: str | None = None, mask: str | None = None
+) -> Table:
+    """All rows of `files` in turn. The cells of the column `image` are the rows' numbers.
+
+    Those of the column `mask` only say whether the row has one.
+    """
     with opened(files[0]) as first:
         schema = first.schema_arrow
     images = image_columns(schema)
     columns = [c.name for c in schema if c.name not in images and _is_simple(c.type)]
     columns = [name for name in columns if not name.startswith("__index_level_")]
+    columns += [mask] if mask else []
 
     def rows() -> Iterator[Row]:
         number = 0
@@ -92,6 +98,8 @@ def parquet_table(files: Sequence[StoredFile], image: str | None = None) -> Tabl
                 for batch in parquet.iter_batches(1024, columns=columns, use_threads=False):
                     values = [
                         [as_cell(_named(v, names.get(c, []))) for v in batch[c].to_pylist()]
+                        if c != mask
+                        else ["mask" * valid for valid in batch[c].is_valid().to_pylist()]
                         for c in columns
                     ]
                     for cells in zip(*values) if values else [()] * len(batch):

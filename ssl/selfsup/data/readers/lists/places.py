@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import os
@@ -10,9 +11,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 
-from selfsup.data.fingerprints import file_state
+from selfsup.console import quoted
 from selfsup.data.images import FileSet, ImageSet
-from selfsup.data.names import NameTable, is_table_folder, is_url, split_name
+from selfsup.data.names import NameTable, is_image_folder, is_table_folder, is_url, split_name
 from selfsup.data.readers import files
 from selfsup.data.readers.lists.cells import KNOWN_TITLES, clean, title
 from selfsup.data.readers.lists.parquet_table import parquet_table
@@ -59,12 +60,23 @@ class Places:
         self.root, self._split = root or folder, split_name(split)
         self._listings: dict[tuple[str, str], dict[str, str]] = {}
         self._homes: Counter[str] = Counter()
+        self._start = self.root
+
+    def of_masks(self) -> Places:
+        """For a column of masks, whose names may start from `masks/`, and never from `images/`."""
+        places = copy.copy(self)
+        usual = [root for root in self._usual if not is_image_folder(os.path.basename(root))]
+        places._usual = [*(os.path.join(root, "masks") for root in usual[:1]), *usual, self.root]
+        places.root, places._homes = self._start, Counter()
+        return places
 
     def open(self, stated: Stated) -> Table:
         if self.name.lower().endswith(".parquet"):
             return parquet_table([StoredFile(self.path)])
         at = stated["path"] if isinstance(stated.get("path"), int) else 0
-        words = any(isinstance(name, int) and name > 1 for name in named_columns(stated))
+        # A numbered column is one word, unless a `separator` says that it holds several labels.
+        least = at + 1 + ("separator" in stated)
+        words = any(isinstance(name, int) and name >= least for name in named_columns(stated))
         return read_table(self.path, self.texts, self.name, lambda r: self.find(r)[0], at, words)
 
     def find(self, rows: list[list[str]]) -> tuple[int | None, list[int]]:
@@ -89,13 +101,13 @@ class Places:
         raise NoList(
             f"{table.name}, line {table.sample[0][0]}: cannot find '{first}' or the images after "
             f"it in {self.root}. State the folder that its names start from: --cfg-options "
-            f'"data.source={source}"'
+            + quoted(f"data.source={source}")
             + (f" If a label comes before each name, state: {columns}" if " " in first else "")
         )
 
     def images(self, names: NameTable, max_pixels: int) -> ImageSet:
         if len(names) and is_url(names[0]):
-            return remote.UrlSet(names, self.root, file_state(self.path), max_pixels)
+            return remote.UrlSet(names, self.root, max_pixels)
         return FileSet(names, self.root, max_pixels=max_pixels)
 
     @property
@@ -162,9 +174,10 @@ class Places:
     def _by_name(self, cell: str) -> str | None:
         found = self._namesakes(name := file_name(cell))
         if len(found) > 1:
+            source = f"data.source=dict(type='ImageList', path={self.name!r}, root='FOLDER')"
             raise SelfsupError(
                 f"'{name}' in {self.path} could be {found[0]} or {found[1]}. State the folder: "
-                f"data.source=dict(type='ImageList', path={self.name!r}, root='FOLDER')"
+                f"--cfg-options {quoted(source)}"
             )
         if not found:
             return name if has_suffix(name) else None
@@ -178,16 +191,16 @@ class RemotePlaces(Places):
     def __init__(self, path: str, root: str | None, texts: Texts) -> None:
         file = remote.RemoteFile(path) if is_url(path) else None
         super().__init__(file.download() if file else path, None, texts)
-        self.name, self._state = path, file.state if file else file_state(path)
-        folder, _, name = path.rpartition("/")
+        self.name = file.name if file else path
+        folder, _, name = self.name.rpartition("/")
         usual = [folder, f"{folder}/{os.path.splitext(name)[0]}", f"{folder}/images"]
         usual += [folder.rpartition("/")[0]] if folder.count("/") > 2 else []
         self._usual = [root.rstrip("/")] if root else usual
-        self.root, self._index = self._usual[0], {}
+        self.root, self._start, self._index = self._usual[0], self._usual[0], {}
         self._exists = functools.cache(remote.exists)
 
     def images(self, names: NameTable, max_pixels: int) -> ImageSet:
-        return remote.UrlSet(names, self.root, self._state, max_pixels)
+        return remote.UrlSet(names, self.root, max_pixels)
 
     def _choose_root(self, names: list[str]) -> Locate | None:
         for name, root in itertools.product(names[:3], self._usual):
@@ -200,7 +213,8 @@ class RemotePlaces(Places):
         if title(name) in KNOWN_TITLES:
             return None
         suffixes = ("",) if has_suffix(name) else (".jpg", ".png", ".jpeg", ".tif", "")
-        return next((name + end for end in suffixes if self._exists(f"{root}/{name}{end}")), None)
+        names = (name + end for end in suffixes)
+        return next((own for own in names if self._exists(remote.joined(root, own))), None)
 
 
 def _stem(name: str) -> str:

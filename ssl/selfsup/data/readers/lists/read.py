@@ -10,7 +10,7 @@ from selfsup.data.images import ImageSet
 from selfsup.data.names import is_url, split_name
 from selfsup.data.readers.lists.columns import find_columns, find_path
 from selfsup.data.readers.lists.entries import Entries
-from selfsup.data.readers.lists.places import Places, RemotePlaces
+from selfsup.data.readers.lists.places import Places, RemotePlaces, file_name
 from selfsup.data.readers.lists.stated import Stated, checked
 from selfsup.data.readers.lists.table import Table
 from selfsup.data.readers.texts import Texts
@@ -28,8 +28,17 @@ def read_stated_list(path: str, root: str | None, settings: DataSettings) -> Dat
 def table_dataset(table: Table, places: Places, stated: Stated, max_pixels: int) -> Dataset:
     path = find_path(table, stated, places)
     locate = places.settle(table, path)
-    entries = Entries(table, find_columns(table, stated, path), locate)
-    splits = entries.splits(places.images(entries.names, max_pixels))
+    columns, of_masks = find_columns(table, stated, path), places.of_masks()
+    has_masks = columns.mask is not None and any(table.column(columns.mask))
+    locate_mask = of_masks.settle(table, columns.mask or 0) if has_masks else file_name
+    entries = Entries(table, columns, locate, locate_mask)
+    images = places.images(entries.names, max_pixels)
+    masks = of_masks.images(entries.mask_names, max_pixels)
+    if any(masks.path(row) == images.path(row) for row in range(len(masks))):
+        raise SelfsupError(
+            f"{table.name} names an image as its own mask. Write each mask's folder."
+        )
+    splits = entries.splits(images, masks)
     encodings = [note.replace(places.path, places.name) for note in places.texts.notes]
     notes = [*encodings, *places.notes, *table.notes, *entries.faults]
     used = {table.name: "lists"}

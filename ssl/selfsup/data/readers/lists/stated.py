@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from selfsup.console import quoted
 from selfsup.data.readers.lists.cells import title
 from selfsup.data.readers.lists.table import Table
 from selfsup.errors import SelfsupError, suggest
 
 Stated = Mapping[str, Any]
 
-_ROLES = ("path", "label", "split", "group", "box")
+_ROLES = ("path", "label", "mask", "split", "group", "box")
 _KEYS = (*_ROLES, "separator", "val", "test")
 
 
@@ -81,4 +82,4 @@ def positions(table: Table, stated: Stated, role: str) -> list[int]:
 
 def line_to_paste(**roles: Any) -> str:
     values = ", ".join(f"{role}={value!r}" for role, value in roles.items())
-    return f'--cfg-options "data.columns=dict({values})"'
+    return "--cfg-options " + quoted(f"data.columns=dict({values})")

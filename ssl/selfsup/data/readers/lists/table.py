@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from statistics import mode
 from typing import Any
 
-from selfsup.data.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, split_name
+from selfsup.data.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, split_name, without_query
 from selfsup.data.readers.lists.cells import KNOWN_TITLES, PADDING, PATH_TITLES, clean, title
 from selfsup.data.readers.texts import FilePath, Texts
 from selfsup.errors import SelfsupError
@@ -25,8 +25,9 @@ _SEPARATORS = "\t;,|"
 _SAMPLE = 200
 _END_OF_FILE = "\x1a"
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
+_QUERY = r"(?:\?\w[^\s\"';,|]*)?"  # of a URL
 # The end of an image's name, and whatever separates it from the next cell.
-_NAME_END = re.compile(rf"{_SUFFIX}[\"']?(?:[^\S\t]*([{_SEPARATORS}])|(\s+)\S|\s*$)")
+_NAME_END = re.compile(rf"{_SUFFIX}{_QUERY}[\"']?(?:[^\S\t]*([{_SEPARATORS}])|(\s+)\S|\s*$)")
 _NAME_AND_REST = re.compile(rf"(\"[^\"]*\"|'[^']*'|.*?{_SUFFIX}|\S*)(?:\s+(.*))?")
 _WORD = re.compile(r"\"[^\"]*\"|'[^']*'|\S+")
 _NUMBER = re.compile(r"[+−-]?[\d.,]+")
@@ -98,7 +99,7 @@ class Table:
 
 def has_suffix(name: str) -> bool:
     """Whether a name ends like that of an image or a video."""
-    return name.lower().endswith(SUFFIXES)
+    return without_query(name).lower().endswith(SUFFIXES)
 
 
 def not_an_image(cell: str) -> str:
@@ -152,6 +153,11 @@ def read_table(
     row = list(sample).index(named[0]) if named else first_row([cells for _, cells in top])
     above, data = top[:row], list(sample.values())[row:]  # with None, any line may be either
     if separator == " ":
+        if words and len({len(_spaced(path_column, True, line)) for line in data} - {1}) > 1:
+            raise SelfsupError(
+                f"The lines of {name} have different numbers of words, so its columns cannot be "
+                "counted. Quote cells of several words, or separate the columns with commas."
+            )
         words = words or _are_columns(data, above)
         split = partial(_spaced, path_column, words) if words or path_column else _name_and_rest
     else:
@@ -233,7 +239,9 @@ def _are_columns(lines: list[str], above: list[Row]) -> bool:
     is_regular = len(set(map(len, rows))) == 1
     has_header = bool(above) and len(above[-1][1]) == len(rows[0]) + 1
     has_splits = any(all(map(split_name, column)) for column in zip(*rows))
-    return all(map(_NUMBER.fullmatch, rows[0])) or (is_regular and (has_header or has_splits))
+    is_aligned = all("  " in _name_and_rest(line)[-1] for line in lines[:20] if line.strip(PADDING))
+    is_table = is_regular and (has_header or has_splits or is_aligned)
+    return is_table or all(map(_NUMBER.fullmatch, rows[0]))
 
 
 def _header(above: list[Row], width: int, spaced: bool, last: bool) -> tuple[int, list[str] | None]:

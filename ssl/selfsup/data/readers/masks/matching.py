@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from selfsup.data.images import FileSet
+from selfsup.data.names import is_image_name
+from selfsup.data.targets.mask_files import mask_likeness
 from selfsup.errors import SelfsupError
 
 _MASK_WORDS = (
     "masks?|seg|segmentation|segmented|labels?|gt|anno?|annotation|ground_?truth|trimap"
     "|gt(?:fine|coarse)_labelids"
 )
+# Names of folders: those that hint at masks, and those that say nothing else.
+MASK_FOLDER = re.compile(
+    r"mask|annot|label|segm|ground.?truth|trimap|1st_manual"
+    r"|(?<![a-z])(gts?|gtfine|gtcoarse|anns?|segs?|semantic)(?![a-z])",
+    re.I,
+)
+MASK_WORD = re.compile(r"masks?|gt|ground.?truths?|labels?|annotations?|segmentations?", re.I)
 # A mask that lies among images: a_mask.png, or a further one such as a_mask_1.png.
 MASK_FILE = re.compile(rf"[-_. ](?:{_MASK_WORDS})(?:[-_ ]\d+)?\.\w+$", re.I)
 # A name with one mark at its end or start, such as CamVid's _L, DRIVE's _manual1 or mask_001.
@@ -35,8 +48,8 @@ class Matched(NamedTuple):
 def match(images: list[Path], image_folder: Path, masks: list[Path], mask_folder: Path) -> Matched:
     """Pair the files that have the same name, without their extensions.
 
-    A name that the other side lacks is compared without its mark, such as `_mask`. A name that
-    occurs more than once is paired within the same subfolder.
+    A name that the other side lacks is compared in any case, and without a mark such as `_mask`.
+    A name that occurs more than once is paired within the same subfolder.
     """
     mask_names = _names(masks, {image.stem for image in images}, _MARKED_MASK)
     image_names = _names(images, set(mask_names.values()), _MARKED_IMAGE)
@@ -66,4 +79,42 @@ def match(images: list[Path], image_folder: Path, masks: list[Path], mask_folder
 
 
 def _names(paths: list[Path], other_side: set[str], marked: re.Pattern[str]) -> dict[Path, str]:
-    return {p: p.stem if p.stem in other_side else marked.sub(r"\1", p.stem) for p in paths}
+    spellings = {name.lower(): name for name in sorted(other_side)}
+
+    def name(stem: str) -> str:
+        bare = marked.sub(r"\1", without_extension(stem))  # `a.jpg.png` is the mask of `a.jpg`
+        return bare if bare in other_side else spellings.get(bare.lower(), bare)
+
+    return {p: p.stem if p.stem in other_side else name(p.stem) for p in paths}
+
+
+def without_extension(name: str) -> str:
+    """A name without any ending of an image file."""
+    return name.rpartition(".")[0] if is_image_name(name) else name
+
+
+def unmarked(stem: str) -> str:
+    """A mask's name without a mark such as `_mask`."""
+    return _MARKED_MASK.sub(r"\1", without_extension(stem))
+
+
+def likeness(paths: Iterable[str | Path]) -> list[int]:
+    """The `mask_likeness` of the first few files."""
+    files = FileSet(itertools.islice(paths, 3))
+    return [mask_likeness(files, row) for row in range(len(files))]
+
+
+def twin_masks(folder: str | Path, listed: list[str]) -> dict[str, str]:
+    """Each image's mask, if `a.png` beside `a.jpg` is a mask. In some sets it is a copy."""
+    stems: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in filter(is_image_name, listed):
+        stem, _, suffix = name.rpartition(".")
+        stems[suffix.lower()][stem] = name
+    for ours, theirs in itertools.permutations(stems.values(), 2):
+        twins = {name: theirs[stem] for stem, name in ours.items() if stem in theirs}
+        images, masks = (
+            likeness(os.path.join(folder, name) for name in own) for own in (twins, twins.values())
+        )
+        if twins and min(masks) > min(images):
+            return twins
+    return {}

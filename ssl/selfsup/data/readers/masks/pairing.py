@@ -11,20 +11,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from selfsup.console import quoted
 from selfsup.data.names import IMAGE_SUFFIXES, split_word
 from selfsup.data.readers import files
-from selfsup.data.readers.masks.mask_files import looks_like_mask
-from selfsup.data.readers.masks.matching import MASK_FILE, Matched, match
+from selfsup.data.readers.folders import OF_MASKS
+from selfsup.data.readers.masks.matching import (
+    MASK_FILE,
+    MASK_FOLDER,
+    Matched,
+    likeness,
+    match,
+    twin_masks,
+)
 from selfsup.data.readers.texts import Texts
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 
 STATED = "MaskFolders"
 
-_MASK_FOLDER = re.compile(
-    r"mask|annot|label|segm|ground.?truth|trimap|1st_manual"
-    r"|(?<![a-z])(gts?|gtfine|gtcoarse|anns?|segs?|semantic)(?![a-z])"
-)
 _IMAGE_FOLDER = re.compile(r"image|img|input|original|photo|frame|(?<![a-z])(rgb|sat)(?![a-z])")
 _NOT_CLASSES = re.compile(r"object|instance|panoptic|visuali[sz]|npy|inst(?![a-z])")
 _OVERLAYS = re.compile(r"overlay|visuali[sz]|preview")  # `predict` writes these beside its masks
@@ -44,7 +48,8 @@ class Pairs:
     Attributes:
         splits: For each split, the mask of each image, or None. One without splits has `all`.
         orphans: Masks that have no image.
-        notes: What is left out.
+        notes, unused: What is left out.
+        twins: Whether to look for a mask `a.png` beside `a.jpg`.
         homes: The folders in which a file of class names may lie.
         texts: Reads that file and any lists of splits.
     """
@@ -52,6 +57,8 @@ class Pairs:
     splits: dict[str, dict[str, str | None]] = field(default_factory=dict)
     orphans: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unused: dict[str, str] = field(default_factory=dict)
+    twins: bool = False
     homes: list[Path] = field(default_factory=list)
     texts: Texts = field(default_factory=Texts)
 
@@ -65,9 +72,9 @@ class Pairs:
 
 
 @files.listing_once()
-def find_pairs(source: Any, settings: DataSettings) -> Pairs | None:
+def find_pairs(source: Any, settings: DataSettings, twins: bool) -> Pairs | None:
     """The images and masks of a folder, or of two stated ones. None for any other source."""
-    found = Pairs(texts=Texts.of(settings))
+    found = Pairs(texts=Texts.of(settings), twins=twins)
     if isinstance(source, Mapping) and source.get("type") == STATED:
         _add_stated(found, source)
     elif isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
@@ -105,7 +112,7 @@ def _images(folder: Path, deep: bool = True) -> list[Path]:
 
 
 def _are_masks(paths: list[str]) -> bool:
-    return any(map(looks_like_mask, paths[:3]))
+    return any(likeness(paths))
 
 
 def _search(found: Pairs, home: Path, split: str | None, depth: int) -> bool:
@@ -127,9 +134,15 @@ def _search(found: Pairs, home: Path, split: str | None, depth: int) -> bool:
 
 
 def _add_masks_among_images(found: Pairs, home: Path, split: str | None) -> bool:
-    """`a.jpg` beside `a_mask.png`."""
-    if not any(map(MASK_FILE.search, files.look_into(home).files)):
-        return False
+    """`a.jpg` beside `a_mask.png`, or beside `a.png`."""
+    listed = files.look_into(home).files
+    if not any(map(MASK_FILE.search, listed)):
+        twins = twin_masks(home, listed) if found.twins else {}
+        taken = set(twins.values())
+        own = {home / image: str(home / mask) for image, mask in twins.items()}
+        paths = (path for path in _images(home, deep=False) if path.name not in taken)
+        found.add(split, {str(path): own.get(path) for path in paths} if twins else {})
+        return bool(twins)
     pictures = _images(home, deep=False)
     masks = [path for path in pictures if MASK_FILE.search(path.name)]
     images = [path for path in pictures if not MASK_FILE.search(path.name)]
@@ -142,16 +155,21 @@ def _add_masks_among_images(found: Pairs, home: Path, split: str | None) -> bool
 
 def _add_parallel_folders(found: Pairs, folders: list[Path], split: str | None) -> bool:
     """`images` and `masks`, `train` and `trainannot`, `JPEGImages` and `SegmentationClass`."""
-    mask_folders = [folder for folder in folders if _MASK_FOLDER.search(folder.name.lower())]
+    mask_folders = [folder for folder in folders if MASK_FOLDER.search(folder.name)]
     if not any(map(_images, mask_folders)):
         return False
     image_folders = _image_folders([folder for folder in folders if folder not in mask_folders])
+    # Cityscapes is scored on its fine masks, so its coarse ones are not mixed with those.
+    has_fine = any(folder.name == "gtFine" for folder in mask_folders)
+    for folder in list(mask_folders):
+        if _NOT_CLASSES.search(folder.name.lower()) or (has_fine and folder.name == "gtCoarse"):
+            mask_folders.remove(folder)
+            found.unused[str(folder)] = OF_MASKS
     matches = {
         (images, masks): matched
         for images in image_folders
         for masks in mask_folders
         if _split_of(images.name) == _split_of(masks.name)
-        and not _NOT_CLASSES.search(masks.name.lower())
         and any((matched := _match_folders(images, masks)).pairs.values())
     }
     if len(matches) > 1:  # photographs are no rivals of masks
@@ -163,7 +181,8 @@ def _add_parallel_folders(found: Pairs, folders: list[Path], split: str | None) 
         source = f"dict(type='{STATED}', images={rivals[0][0]!r}, masks={rivals[0][1]!r})"
         raise SelfsupError(
             f"The images and masks could be {' or '.join(map(' with '.join, rivals))}. Move the "
-            f'folders that are not meant, or state one pair: --cfg-options "data.source={source}"'
+            "folders that are not meant, or state one pair: --cfg-options "
+            + quoted(f"data.source={source}")
         )
     if not matches:
         return False
@@ -184,7 +203,7 @@ def _image_folders(folders: list[Path]) -> list[Path]:
         return named
     others = [f for f in folders if f not in named and not _OVERLAYS.search(f.name.lower())]
     filled = list(islice(filter(_images, others), 2))
-    if len(filled) == 1 and not all(looks_like_mask(str(p)) for p in _images(filled[0])[:3]):
+    if len(filled) == 1 and not all(likeness(_images(filled[0]))):
         return named + filled
     return named
 
@@ -239,4 +258,5 @@ def _split_by_lists(found: Pairs) -> None:
     unlisted = [image for image in everything if image not in trained and image not in held]
     if masks := [mask for image in unlisted if (mask := everything[image])]:
         found.notes.append(f"{len(masks):,} mask(s) in no list are not used, such as {masks[0]}.")
+    found.unused |= dict.fromkeys(masks, OF_MASKS)
     found.add("train", dict.fromkeys(unlisted))
