@@ -18,7 +18,7 @@ from selfsup.storage.records import check_version
 from selfsup.storage.weights_stand_ins import refused_names, standing_in
 
 FORMAT = "selfsup.checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has `held_out` in place of `seen`: see `Seen.of_checkpoint`
 
 
 class DamagedFile(SelfsupError):

@@ -13,10 +13,11 @@ from selfsup.storage.atomic import atomic_path, write_json
 from selfsup.storage.checkpoint import plain, save_tensors
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.storage.records import check_version, read_json
+from selfsup.storage.seen import Seen
 
 NATIVE_FORMAT = "selfsup.backbone"
-NATIVE_VERSION = 1
-SIDECAR_VERSION = 1
+# Version 2 adds `seen`. A file without it has an empty record.
+NATIVE_VERSION = SIDECAR_VERSION = 2
 
 
 def save_state(state: Mapping[str, Tensor], out: Path) -> None:
@@ -33,12 +34,17 @@ def save_state(state: Mapping[str, Tensor], out: Path) -> None:
 
 
 def save_native(
-    spec: Mapping[str, Any], state: Mapping[str, Tensor], preprocessing: Preprocessing, out: Path
+    spec: Mapping[str, Any],
+    state: Mapping[str, Tensor],
+    preprocessing: Preprocessing,
+    out: Path,
+    seen: Seen | None = None,
 ) -> None:
     if out.suffix == ".safetensors":  # holds tensors only, so the sidecar describes it
         save_state(state, out)
         return
     content = {"backbone": spec, "preprocessing": preprocessing.to_dict(), "state_dict": state}
+    content["seen"] = (seen or Seen()).to_dict()
     save_tensors({"format": NATIVE_FORMAT, "format_version": NATIVE_VERSION, **plain(content)}, out)
 
 

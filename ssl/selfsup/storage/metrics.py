@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsup.console import warn_once
-from selfsup.errors import SelfsupError
-from selfsup.storage.atomic import strict_json, write_text
+from selfsup.storage.atomic import CannotWrite, strict_json, write_text
 
 FILE_NAME = "metrics.jsonl"
 
@@ -54,7 +53,7 @@ class MetricsFile:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(strict_json(dict(row))) + "\n")
         except OSError as error:
-            raise SelfsupError(f"Cannot write {self.path}: {error.strerror}.") from error
+            raise CannotWrite.of(self.path, error) from error
         self.lines += 1
 
     def sync(self) -> None:

@@ -25,6 +25,8 @@ class PixelFormat:
             each DICOM file's own.
         bands: For each channel, the file's band that fills it. None: all, in order.
         display: The one or three channels that pictures show. None: the first ones.
+        typical: For each channel of deep images, how large the values were in the darkest and in
+            the brightest images of training. It tells dark images from those in other units.
         mean, std: Of the set that the format was found in, from 0 to 1. They are not stored here:
             `Preprocessing.with_pixels` takes them over.
     """
@@ -34,6 +36,7 @@ class PixelFormat:
     value_range: Any = (0, 255)
     bands: tuple[int, ...] | None = None
     display: tuple[int, ...] | None = None
+    typical: tuple[tuple[float, ...], ...] = field(default=(), compare=False, repr=False)
     mean: tuple[float, ...] = field(default=(), compare=False, repr=False)
     std: tuple[float, ...] = field(default=(), compare=False, repr=False)
 
@@ -46,6 +49,8 @@ class PixelFormat:
             raise ValueError("bands needs an index for each channel")
         if len(self.shown) != 3 or not set(self.shown) <= set(range(self.channels)):
             raise ValueError(f"display needs one or three channels from 0 to {self.channels - 1}")
+        if self.typical and np.shape(self.typical) != (self.channels, 2):
+            raise ValueError("typical needs two values for each channel")
 
     @property
     def is_rgb(self) -> bool:
@@ -80,6 +85,34 @@ class PixelFormat:
         chosen = self.display or ((0, 1, 2) if self.channels >= 3 else (0,))
         return chosen * 3 if len(chosen) == 1 else chosen
 
+    def narrowed_to(self, other: PixelFormat) -> PixelFormat:
+        """This format of all bands, with only those that `other` takes."""
+        if self.bands is not None or other.bands is None:
+            return self
+        pairs = tuple(tuple(self.limits[:, band].tolist()) for band in other.bands)
+        typical = self.typical and tuple(self.typical[band] for band in other.bands)
+        return PixelFormat(other.channels, self.dtype, pairs, other.bands, typical=typical)
+
+    def scale_of(self, other: PixelFormat) -> float:
+        """By what factor both the darkest and the brightest images of `other` differ from ours.
+
+        It is 1 for images like some of ours, such as only the dark ones, and where it is not known.
+        """
+        if not self.typical or len(self.typical) != len(other.typical):
+            return 1.0
+        ours, theirs = np.array(self.typical), np.array(other.typical)
+        known = (ours * theirs).all(axis=1)
+        ratios = np.sort(theirs[known] / ours[known])
+        return float(np.median(np.clip(1, *ratios.T))) if known.any() else 1.0
+
+    def suits(self, other: PixelFormat) -> bool:
+        """Whether the ranges share half of `other`'s, and a sixteenth of this one."""
+        if self.top != other.top or self.value_range == WINDOW:
+            return self.top == other.top
+        ours, theirs = self.limits, other.limits
+        shared = np.minimum(ours[1], theirs[1]) - np.maximum(ours[0], theirs[0])
+        return bool((shared >= np.maximum(np.ptp(theirs, 0) / 2, np.ptp(ours, 0) / 16)).all())
+
     def picture(self, levels: np.ndarray) -> np.ndarray:
         """(..., channels) levels as (..., 3) RGB bytes to look at."""
         if self.is_rgb:
@@ -110,6 +143,7 @@ class PixelFormat:
             "value_range": stated if stated == WINDOW else np.array(stated).tolist(),
             "bands": self.bands and list(self.bands),
             "display": self.display and list(self.display),
+            **({"typical": np.array(self.typical).tolist()} if self.typical else {}),
         }
 
     @classmethod

@@ -21,9 +21,11 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 class Preprocessing:
     """Input in the format `pixels`, with a `mean` and `std` for each channel, from 0 to 1.
 
-    Backbones and classifiers see the centre `image_size` square of the image after its shorter
-    side is resized to `image_size / crop_ratio`. For detectors `image_size` is the longer side.
+    Backbones and classifiers see an `image_size` square. With `whole_image`, the image is resized
+    to that square, whatever its shape. Otherwise the square is the centre of the image after its
+    shorter side is resized to `image_size / crop_ratio`. For detectors it is the longer side.
     `settled` means that selfsup stored it, so `pixels` is fixed and no longer follows the data.
+    `converted` means that it only exported weights from elsewhere, whose size binds nothing.
     """
 
     image_size: int = 224
@@ -31,11 +33,18 @@ class Preprocessing:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     pixels: PixelFormat = RGB
+    whole_image: bool = field(default=False, repr=False)  # the repr is in the teacher cache's key
+    converted: bool = field(default=False, compare=False, repr=False)
     settled: bool = field(default=False, compare=False, repr=False)
 
     @property
     def channels(self) -> int:
         return self.pixels.channels
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether selfsup chose this size and crop."""
+        return self.settled and not self.converted
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """(1, channels, 1, 1) `offset` and `gain`: a model takes (bytes - offset) * gain."""
@@ -65,7 +74,7 @@ class Preprocessing:
         `pretrained` weights keep their own for the channels that they know, and so their features.
         """
         if pixels == self.pixels:
-            return self
+            return replace(self, pixels=pixels)  # with the `typical` values of these images
         count = pixels.channels
         usual = (IMAGENET_MEAN, IMAGENET_STD) if count == 3 else ((0.45,) * count, (0.225,) * count)
         mean, std = pixels.mean or usual[0], pixels.std or usual[1]
@@ -82,6 +91,8 @@ class Preprocessing:
         return {
             "image_size": self.image_size,
             "crop_ratio": self.crop_ratio,
+            **({"whole_image": True} if self.whole_image else {}),
+            **({"converted": True} if self.converted else {}),
             "mean": list(self.mean),
             "std": list(self.std),
             **({"channel_order": "RGB"} if self.pixels.is_rgb else other),
@@ -89,8 +100,13 @@ class Preprocessing:
 
     def at(self, image_size: int | None, crop_ratio: float | None) -> Preprocessing:
         """A copy with whichever of the two is given."""
-        size, ratio = image_size or self.image_size, crop_ratio or self.crop_ratio
-        return replace(self, image_size=size, crop_ratio=ratio)
+        sized = replace(self, image_size=image_size or self.image_size)
+        return replace(sized, crop_ratio=crop_ratio, whole_image=False) if crop_ratio else sized
+
+    def for_new_model(self, image_size: int | None, crop_ratio: float | None) -> Preprocessing:
+        """Like `at`, but the whole image is seen unless a `crop_ratio` is given."""
+        whole = replace(self, crop_ratio=1.0, whole_image=True, converted=False)
+        return whole.at(image_size, crop_ratio)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Preprocessing:

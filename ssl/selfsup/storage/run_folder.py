@@ -18,7 +18,7 @@ from typing import Any
 
 from selfsup.console import logger
 from selfsup.errors import SelfsupError
-from selfsup.storage import metrics
+from selfsup.storage import auto, metrics
 from selfsup.storage.atomic import PARTIAL, atomic_path, write_json, write_text
 from selfsup.storage.checkpoint import (
     DamagedFile,
@@ -29,6 +29,7 @@ from selfsup.storage.checkpoint import (
     save_checkpoint,
 )
 from selfsup.storage.records import check_version, read_json_or_empty
+from selfsup.storage.work_folders import check_work_dir, holds_run, owner_of
 
 FORMAT_VERSION = 1
 POINTER = "last_checkpoint"
@@ -47,13 +48,6 @@ def _pointed_at(folder: Path) -> Path | None:
         if name := Path(os.fsdecode((folder / POINTER).read_bytes()).strip()).name:
             return folder / name
     return None
-
-
-def holds_run(folder: Path) -> bool:
-    """Whether starting afresh in `folder` would overwrite results."""
-    log = folder / metrics.FILE_NAME
-    has_metrics = log.is_file() and log.stat().st_size > 0
-    return has_metrics or (folder / "best.pth").exists() or bool(_numbered(folder))
 
 
 def load_last(folder: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -93,6 +87,8 @@ def resolve_checkpoint(folder: str | Path) -> Path:
     Says so if best.pth scored higher.
     """
     folder = Path(folder)
+    if owner_of(folder) == "auto":
+        auto.Search.open(folder).require_winner()
     path = _pointed_at(folder)
     if path is None or not is_sound(path):
         found = load_last(folder)
@@ -123,8 +119,9 @@ class RunFolder:
         self.path = Path(path)
 
     @contextlib.contextmanager
-    def claim(self, *, continuing: bool) -> Iterator[RunFolder]:
+    def claim(self, *, continuing: bool, command: str = "train") -> Iterator[RunFolder]:
         """Lock the folder and copy the log into it. The lock dies with the process."""
+        check_work_dir(self.path, command)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a")
@@ -132,8 +129,12 @@ class RunFolder:
             raise SelfsupError(f"Cannot use {self.path} for the run: {error.strerror}.") from None
         with lock:
             self._lock(lock.fileno())
-            self._refuse_to_overwrite(continuing)
-            for leftover in self.path.glob(f"{PARTIAL}*"):
+            if not continuing and holds_run(self.path):
+                raise SelfsupError(
+                    f"{self.path} already holds a run. Continue it with --resume, "
+                    "or choose another --work-dir."
+                )
+            for leftover in filter(Path.is_file, self.path.glob(f"{PARTIAL}*")):
                 leftover.unlink()
             log = _LogFile(self.path / "train.log", encoding="utf-8", errors="backslashreplace")
             log.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -155,19 +156,6 @@ class RunFolder:
                     f"Another run is using {self.path}. Stop it, or choose another --work-dir."
                 ) from None
             logger.warning(f"{self.path} cannot be locked: keep other runs out of it yourself.")
-
-    def _refuse_to_overwrite(self, continuing: bool) -> None:
-        if not continuing and holds_run(self.path):
-            raise SelfsupError(
-                f"{self.path} already holds a run. Continue it with --resume, "
-                "or choose another --work-dir."
-            )
-        ours = holds_run(self.path) or (self.path / SUMMARY).exists()
-        for name in ("config.py", "config.json"):
-            if (self.path / name).exists() and not ours:
-                raise SelfsupError(
-                    f"The run would overwrite {self.path / name}. Choose another --work-dir."
-                )
 
     def continue_from(self, source: Path) -> None:
         """Copy the files that go with `source` from its folder, or set later ones aside here."""

@@ -6,7 +6,7 @@ import contextlib
 import math
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from selfsup.storage.array_pickle import read_array_pickle
 from selfsup.storage.checkpoint import DamagedFile, load_tensors
 from selfsup.storage.file_kinds import is_onnx
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.storage.seen import Seen
 
 _OTHER_FORMATS = {
     ".distcp": "one shard of a torch.distributed checkpoint",
@@ -35,6 +36,7 @@ class Weights:
     spec: dict[str, Any]
     state: dict[str, Tensor] | None
     preprocessing: Preprocessing | None
+    seen: Seen = field(default_factory=Seen)
 
 
 def read_weights_file(path: Path) -> Any:

@@ -7,21 +7,26 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from selfsup.backbones.base import Backbone
-from selfsup.console import logger
+from selfsup.console import logger, quoted
 from selfsup.errors import SelfsupError
 from selfsup.models.build import architecture, backbone_spec, build_backbone
 from selfsup.storage.checkpoint import is_checkpoint
 from selfsup.storage.export import is_native, read_sidecar, sidecar_path
-from selfsup.storage.run_folder import holds_run, resolve_checkpoint
+from selfsup.storage.run_folder import resolve_checkpoint
+from selfsup.storage.seen import Seen
 from selfsup.storage.weights import Weights, read_preprocessing, read_weights_file
+from selfsup.storage.work_folders import holds_run
 from selfsup.weights import hub
+from selfsup.weights.detectors import DETECTORS
 from selfsup.weights.foreign import assumed, find_backbone, flatten, infer_spec, some, under
+from selfsup.weights.history import history_in
 from selfsup.weights.layouts import State
 from selfsup.weights.repository import WEIGHT_FILES, from_repository, read_state
 from selfsup.weights.yolo import from_yolo, pickled_yolo
@@ -50,6 +55,7 @@ def load_backbone(weights: str | Path) -> Backbone:
             raise SelfsupError(f"Cannot build the backbone of {source}: {error}") from error
     if found.state is not None:
         load_strictly(backbone, found.state, source)
+    backbone.seen_images = found.seen
     if found.preprocessing is not None:
         backbone.preprocessing = found.preprocessing
     if backbone.in_channels != backbone.preprocessing.channels:
@@ -91,19 +97,18 @@ def load_strictly(backbone: Backbone, state: State, source: str) -> None:
     backbone.load_state_dict({key: state[key] for key in wanted})
 
 
-def _resolve(source: str) -> Weights:
+def weights_file(source: str) -> Path | None:
+    """The file that WEIGHTS stands for. None for `timm:`, `random:` and a plain module."""
     kind, _, name = source.partition(":")
     if kind == "module":
-        return Weights(backbone_spec(source), None, None)
+        return None
     if kind in ("random", "timm", "hf") and not Path(source).exists():
         if not name:
             raise SelfsupError(
                 f"'{source}' lacks a name, as in random:resnet18, timm:resnet18.a1_in1k or "
                 "hf:facebook/dinov2-small."
             )
-        if kind == "random":
-            return Weights(backbone_spec(name), None, None)
-        return hub.from_timm(name) if kind == "timm" else hub.from_hub(name)
+        return hub.download(name) if kind == "hf" else None
     path = Path(source).expanduser()
     if not source or not path.exists():
         raise SelfsupError(
@@ -113,24 +118,43 @@ def _resolve(source: str) -> Weights:
     if path.is_dir() and not holds_run(path) and any(path.glob("*.distcp")):
         raise SelfsupError(
             f"{path} is a torch.distributed checkpoint. Make one file of it, and pass that: "
-            f"python -m torch.distributed.checkpoint.format_utils dcp_to_torch {path} whole.pth"
+            f"python -m torch.distributed.checkpoint.format_utils dcp_to_torch "
+            f"{quoted(path)} whole.pth"
         )
     if path.is_dir():
         files = [path / name for name in WEIGHT_FILES if (path / name).is_file()]
         path = files[0] if files and not holds_run(path) else resolve_checkpoint(path)
+    return path
+
+
+def _resolve(source: str) -> Weights:
+    if (path := weights_file(source)) is None:
+        kind, _, name = source.partition(":")
+        if kind == "timm":
+            return hub.from_timm(name)
+        return Weights(backbone_spec(name if kind == "random" else source), None, None)
     if path.name in WEIGHT_FILES and not sidecar_path(path).exists():
         folder = path.absolute().parent
         sidecar = read_sidecar(folder) if sidecar_path(folder).is_file() else {}
+        if sidecar.get("architecture") in DETECTORS:
+            expects, seen = read_preprocessing(sidecar, path), history_in(None, folder).seen
+            return replace(from_repository(path, source), preprocessing=expects, seen=seen)
         if sidecar.get("export_format") == "transformers":  # more exact than config.json
             state = find_backbone(read_state(path), source).state
-            return _described({**sidecar, "preprocessing": sidecar}, state, path)
+            found = _described({**sidecar, "preprocessing": sidecar}, state, path)
+            return replace(found, seen=history_in(None, folder).seen)
         if path.with_name("config.json").is_file():
             return from_repository(path, source)
-    return _from_file(path)
+    content: Any = (
+        read_state(path) if path.name.endswith(".index.json") else read_weights_file(path)
+    )
+    seen = history_in(content, path).seen
+    if is_checkpoint(content, path) and "backbone_seen" in content:  # only its head has learned
+        seen = Seen.from_dict(dict(content["backbone_seen"]), path)
+    return replace(_from_file(content, path), seen=seen)
 
 
-def _from_file(path: Path) -> Weights:
-    content = read_state(path) if path.name.endswith(".index.json") else read_weights_file(path)
+def _from_file(content: Any, path: Path) -> Weights:
     if is_checkpoint(content, path):
         state = flatten(content.get("state_dict"))
         result = under(state, f"{content.get('result_key', 'backbone')}.")

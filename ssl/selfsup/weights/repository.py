@@ -14,6 +14,7 @@ from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.storage.records import read_json
 from selfsup.storage.weights import Weights, read_weights_file
+from selfsup.weights.detectors import DETECTORS, own_backbone
 from selfsup.weights.foreign import find_backbone, flatten, infer_spec
 from selfsup.weights.layouts import State
 
@@ -43,7 +44,6 @@ _KINDS: dict[str, tuple[float, dict[str, Any]]] = {
             "downsample_in_bottleneck": False,
         },
     ),
-    "detr": (0, {"dilation": False}),
 }
 
 
@@ -64,12 +64,14 @@ def from_repository(file: Path, source: str) -> Weights:
         expects, options = config.get("pretrained_cfg", config), config.get("model_args") or {}
         return timm_weights(config["architecture"], options, read_state(file), expects, source)
     kind = config.get("model_type")
-    if kind not in _KINDS:
+    if kind in DETECTORS and (own := own_backbone(config, read_state(file))):
+        return Weights(*own, _detector_input(file, config))
+    if kind not in _KINDS and kind not in DETECTORS:
         raise SelfsupError(
             f"{source} is a '{kind}' model. selfsup reads timm's models and these of "
-            f"transformers: {', '.join(_KINDS)}."
+            f"transformers: {', '.join([*_KINDS, *DETECTORS])}."
         )
-    eps, expected = _KINDS[kind]
+    eps, expected = _KINDS.get(kind, (1e-6, {"dilation": False}))
     for key, value in ({"hidden_act": "silu"} if config.get("use_gated_mlp") else expected).items():
         if config.get(key, expected[key]) != value:
             raise SelfsupError(f"{source} has {key}={config.get(key)}, but selfsup needs {value}.")
@@ -83,8 +85,8 @@ def from_repository(file: Path, source: str) -> Weights:
     if found.family == "convnext" and eps != 1e-6:
         spec["eps"] = eps
     processor = file.with_name("preprocessor_config.json")
-    if kind == "detr":
-        return Weights(spec, found.state, None)
+    if kind in DETECTORS:
+        return Weights(spec, found.state, _detector_input(file, config))
     if processor.is_file():
         return Weights(spec, found.state, _processed(read_json(processor), config))
     expects = Preprocessing.from_dict({"image_size": _side(config.get("image_size"))})
@@ -111,6 +113,14 @@ def timm_weights(
         return Weights(infer_spec(found, source), found.state, preprocessing)
     spec = {**options, "type": "timm", "name": name}
     return Weights(spec, {f"model.{key}": value for key, value in state.items()}, preprocessing)
+
+
+def _detector_input(file: Path, config: Mapping[str, Any]) -> Preprocessing:
+    """A detector's mean and std. Its image size says nothing about what its backbone needs."""
+    path = file.with_name("preprocessor_config.json")
+    processor = {"do_normalize": config["model_type"] == "detr"}
+    read = _processed(processor | (read_json(path) if path.is_file() else {}), config)
+    return Preprocessing(mean=read.mean, std=read.std)
 
 
 def _side(size: Any) -> int | None:

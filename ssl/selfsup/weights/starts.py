@@ -16,7 +16,6 @@ from selfsup.console import warn_once
 from selfsup.errors import SelfsupError
 from selfsup.models.build import architecture
 from selfsup.storage import auto
-from selfsup.storage.flat import flatten
 from selfsup.storage.records import read_json_or_empty
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.weights.load import load_backbone
@@ -71,14 +70,6 @@ def find_starts(weights: Sequence[str | Path]) -> list[Contender]:
     if len(set(names)) < len(names):
         randoms = {key: replace(s, name=f"{s.name} {key[-8:]}") for key, s in randoms.items()}
     return [*randoms.values(), *origins, *named]
-
-
-def learned_from_labels(weights: Any) -> bool:
-    """Whether these are a run's weights, and its training images had their labels."""
-    found = _run_of(weights) if isinstance(weights, str | os.PathLike) else None
-    config = flatten(found[1]) if found else {}
-    is_selftrain = config.get("train_dataloader.dataset.type") == "PoolDataset"
-    return is_selftrain or bool(config.get("train_dataloader.dataset.labelled"))
 
 
 def _run_of(weights: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from selfsup.console import quoted
 from selfsup.errors import SelfsupError
 from selfsup.models.model import Model
 from selfsup.registry import MODELS
@@ -15,8 +16,8 @@ def load_model(weights: str | Path) -> Model:
     """The model in a checkpoint or a run folder, on the CPU and in eval mode."""
     if str(weights).startswith(("timm:", "hf:", "random:")) and not Path(weights).exists():
         raise SelfsupError(
-            f"{weights} is a backbone, and has no head. Score it with `selfsup probe`, "
-            f"or train a head: selfsup train fcos (or linear) --weights {weights} --data DIR"
+            f"{weights} is a backbone, and has no head. Score it with `selfsup probe`, or train "
+            f"a head: selfsup train detect (or linear) --weights {quoted(weights)} --data DIR"
         )
     path = resolve_checkpoint(weights) if Path(weights).is_dir() else Path(weights)
     checkpoint = load_tensors(path)

@@ -12,6 +12,7 @@ from selfsup.errors import SelfsupError, suggest
 from selfsup.storage.array_pickle import write_array_pickle
 from selfsup.storage.atomic import write_text
 from selfsup.storage.checkpoint import save_tensors
+from selfsup.storage.outputs import final_path
 from selfsup.storage.recipes import config_root
 from selfsup.weights import layouts
 from selfsup.weights.exporters.classification import refusal, require_three_channels, state_of
@@ -26,7 +27,7 @@ def export_detectron2(backbone: Backbone, out: Path, recipe: str = "coco") -> Pa
     net = _checked(backbone, "detectron2", out, recipe)
     config = yaml.safe_load(_template("detectron2", f"{RECIPES[recipe]}.yaml"))
     mean, std = _pixel_statistics(net)
-    config["MODEL"].update(WEIGHTS=str(out.resolve()), PIXEL_MEAN=mean, PIXEL_STD=std)
+    config["MODEL"].update(WEIGHTS=str(final_path(out).resolve()), PIXEL_MEAN=mean, PIXEL_STD=std)
     config["MODEL"]["RESNETS"].update(
         DEPTH=net.depth,
         NUM_GROUPS=net.groups,
@@ -55,7 +56,7 @@ def export_mmdet(backbone: Backbone, out: Path, recipe: str = "coco") -> Path:
         kind = f'type="ResNeXt", groups={net.groups}, base_width={net.width_per_group}'
     mean, std = _pixel_statistics(net)
     values: dict[str, Any] = {
-        "checkpoint": ascii(str(out.resolve())),
+        "checkpoint": ascii(str(final_path(out).resolve())),
         "backbone": f"dict({kind}, depth={net.depth})",
         "channels": list(net.channels),
         "mean": mean,

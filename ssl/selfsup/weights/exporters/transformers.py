@@ -14,6 +14,7 @@ from selfsup.backbones.vit import ViT
 from selfsup.console import logger
 from selfsup.storage.atomic import write_json
 from selfsup.storage.export import save_state
+from selfsup.storage.outputs import final_path
 from selfsup.weights import layouts
 from selfsup.weights.exporters.classification import Converted, fix_positions, refusal, state_of
 from selfsup.weights.layouts import State
@@ -39,7 +40,7 @@ def export_transformers(backbone: Backbone, out: Path) -> Converted:
     if not expects.pixels.is_rgb:
         logger.warning(
             f"Image processors take RGB bytes, so none is written for {expects.pixels}"
-            f". Scale and normalise images as {out}.json says."
+            f". Scale and normalise images as {final_path(out)}.json says."
         )
         return converted
     side = expects.image_size
@@ -54,6 +55,8 @@ def export_transformers(backbone: Backbone, out: Path) -> Converted:
         "image_mean": expects.mean,
         "image_std": expects.std,
     }
+    if expects.whole_image:
+        processor |= {"size": processor["crop_size"], "do_center_crop": False}
     write_json(out / "preprocessor_config.json", processor)
     return converted
 
