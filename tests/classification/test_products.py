@@ -15,7 +15,8 @@ from sklearn.linear_model import LogisticRegression
 import selfsup
 from selfsup.cli.main import main
 from selfsup.errors import SelfsupError
-from selfsup.tasks.classification.calibration import calibration_error, fit_temperature
+from selfsup.evaluation.calibration import calibrate, calibration_error
+from selfsup.evaluation.linear import LinearProbe
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.spreadsheet import path_cell, text_cell, write_csv
 from selfsup.tasks.classification.suspects import suspects
@@ -69,7 +70,7 @@ def test_one_label_scores_are_scikit_learns_on_the_predictions(single, tmp_path,
     data, run, onnx = single
     rows, again = (predicted(model, data / "val", tmp_path) for model in (run, onnx))
     assert not [w for w in recwarn if "calibrated" in str(w.message) or "record" in str(w.message)]
-    assert list(rows[0]) == ["path", "label", "score"] and len(rows) == 30
+    assert list(rows[0]) == ["path", "label", "score", "unfamiliar"] and len(rows) == 30
     for one, other in zip(rows, again):
         assert one["label"] == other["label"] and one["path"] == other["path"]
         assert float(one["score"]) == pytest.approx(float(other["score"]), abs=2e-3)
@@ -148,12 +149,12 @@ def test_the_temperature_that_made_the_labels_is_found(several):
     torch.manual_seed(0)
     logits = 2 * torch.randn(4000, 4)
     labels = logits.sigmoid().bernoulli() if several else logits.softmax(1).multinomial(1)[:, 0]
-    assert fit_temperature(3 * logits, labels.long()) == pytest.approx(3, rel=0.07)
+    assert calibrate(3 * logits, labels.long()).temperature == pytest.approx(3, rel=0.07)
 
 
 def test_a_few_right_answers_do_not_make_it_certain():
     logits = 8 * torch.eye(4)
-    scores = (logits / fit_temperature(logits, torch.arange(4))).softmax(1).amax(1)
+    scores = calibrate(logits, torch.arange(4))(logits).softmax(1).amax(1)
     assert 0.7 < scores[0] < 0.97
     assert calibration_error(np.array([0.95, 0.95, 0.55, 0.55]), np.array([1, 0, 1, 1])) == 45
 
@@ -163,12 +164,15 @@ def test_a_head_for_several_labels_is_scikit_learns():
     features = 5 + torch.randn(80, 6) * torch.arange(1, 7)
     labels = (features[:, :2] + torch.randn(80, 2) > 5).long()
     labels[:20, 1] = -1
-    ours = fit_head(features, labels, 2, cost=0.1)(features)
+    ours = fit_head(features, labels, 2, probe=LinearProbe(0.1))(features).numpy()
     variances = features.var(0, correction=0)
     scaled = (features / ((80 * variances + 30 * variances.mean()) / 110).sqrt()).double().numpy()
     for column, known in zip(range(2), (labels >= 0).T.numpy()):
         theirs = LogisticRegression(C=0.1, tol=1e-8).fit(scaled[known], labels[known, column])
-        assert ours[:, column].numpy() == pytest.approx(theirs.decision_function(scaled), abs=5e-3)
+        logits = theirs.decision_function(scaled)  # ours are divided by a temperature
+        assert ours[:, column] * logits.std() / ours[:, column].std() == pytest.approx(
+            logits, abs=5e-3
+        )
 
 
 @pytest.mark.parametrize("several", [False, True])
@@ -186,11 +190,11 @@ def test_flipped_labels_are_the_suspects(several):
 def test_a_saved_probe_is_a_whole_classifier(single, several, tmp_path):
     data, target = single[0], tmp_path / "head.pth"
     assert main(["probe", WEIGHTS, "--data", str(data / "train"), "--save", str(target)]) == 0
-    probed = selfsup.probe(
-        WEIGHTS, data / "train", evaluators=[{"type": "LinearProbe", "shrink": 30}]
-    )
+    probed = selfsup.probe(WEIGHTS, data / "train", evaluators=["LinearCV"])
     scores = selfsup.evaluate(target, data / "train")
-    assert scores.images == 6 and scores["top1"] == probed["linear_top1"]
+    assert "48 labelled images" in scores.about and "cross-validated" in scores.about
+    for end in ("", "_low", "_high"):
+        assert scores[f"top1{end}"] == pytest.approx(probed[f"linear_cv_top1{end}"])
     onnx = selfsup.export(target, tmp_path / "head.onnx")
     rows, again = (predicted(model, data / "val", tmp_path) for model in (target, onnx))
     assert [row["label"] for row in rows] == [row["label"] for row in again]

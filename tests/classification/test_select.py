@@ -150,6 +150,25 @@ def test_held_out_images_are_neither_picked_nor_count_as_picks(tmp_path):
     assert len(select(WEIGHTS, root / "val", 6)) == 6
 
 
+def test_stored_features_keep_held_out_images_and_their_copies_out(tmp_path):
+    root = write_splits(tmp_path / "test", (4, 4, 4), (8, 8, 8))
+    (root / "val").rename(root / "test")
+    picks = select(WEIGHTS, root, 6)
+    selfsup.embed(WEIGHTS, root, file := tmp_path / "features.npz")
+    assert select(file, count=6) == select(file, root, 6) == picks
+    assert len(select(file, root / "test", 6)) == 6
+    with np.load(file) as new:
+        np.savez(tmp_path / "old.npz", features=new["features"], paths=new["paths"])
+    assert select(tmp_path / "old.npz", count=6) == picks
+
+    shutil.copytree(root / "test/class0", tmp_path / "pool")
+    shutil.copy(write_classes(tmp_path, [1], seed=7) / "class0/0.png", tmp_path / "pool/new.png")
+    selfsup.embed(WEIGHTS, tmp_path / "pool", file)
+    for weights, images in ((WEIGHTS, tmp_path / "pool"), (WEIGHTS, file)):
+        with pytest.warns(match="Only 1 distinct"):
+            assert select(weights, images, 3, labelled=root) == [str(tmp_path / "pool/new.png")]
+
+
 def test_stored_features_give_the_same_picks(pool):
     selfsup.embed(WEIGHTS, pool, "features.npz")
     picks = select(WEIGHTS, pool, 6)

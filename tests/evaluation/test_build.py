@@ -67,7 +67,7 @@ def test_degenerate_sets_are_scored(spec, case):
 
 def test_defaults():
     keys = [key for evaluator in default_evaluators(True) for key in evaluator(sample())]
-    assert keys == ["knn_top1", "knn_top5", "rankme", "spread"]
+    assert keys == ["knn_balanced", "knn_top1", "knn_top5", "rankme", "spread"]
     assert [evaluator.needs for evaluator in default_evaluators(False)] == [frozenset()] * 2
 
 
@@ -104,3 +104,11 @@ def test_mistakes_are_named(spec, message):
 def test_missing_labels_are_explained():
     with pytest.raises(SelfsupError, match="--val-data"):
         build_evaluators("LinearProbe")[0](Features(torch.ones(3, 2)))
+
+
+def test_a_name_takes_arguments():
+    written, stated = build_evaluators(["KNN(k=[1, 3])", dict(type="KNN", k=[1, 3])])
+    assert vars(written) == vars(stated) != vars(build_evaluators("KNN")[0])
+    for text in ["KNN(", "KNN(3)", "KNN(k=1) + 1", "KNN(**k)"]:
+        with pytest.raises(SelfsupError, match="Write it like"):
+            build_evaluators(text)

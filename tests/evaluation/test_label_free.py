@@ -21,7 +21,7 @@ def default_scores(features):
     return {**RankMe()(Features(features)), **Spread()(Features(features))}
 
 
-@given(st.integers(2, 700), st.integers(1, 40), st.integers(0, 99))
+@given(st.integers(5, 700), st.integers(1, 40), st.integers(0, 99))
 def test_scores_follow_their_formulas(count, width, seed):
     rng = np.random.default_rng(seed)
     x, y = rng.normal(0.5, rng.random(width), (2, count, width)).astype(np.float32)

@@ -21,7 +21,7 @@ def test_keys_have_words_and_units(key, words, unit):
 
 
 def test_every_score_that_can_judge_a_run_has_words_of_its_own():
-    keys = [*names.LABELLED, *names.LABEL_FREE]
+    keys = {*names.LABELLED, *names.LABEL_FREE} - {"head0_balanced"}  # "balanced_accuracy" of a run
     assert len({names.in_words(key) for key in keys} - set(keys)) == len(keys)
 
 
@@ -38,4 +38,5 @@ def test_interval_ends_and_a_full_top_5_are_not_printed():
         "class_top1_cat",
         "my_images",
     ]
+    assert names.printed_keys({"val/knn_top1": 80, "val/knn_top5": 80}) == ["val/knn_top1"]
     assert names.main_keys(scores | {"class_top1_cat": 1}) == ["knn_top1", "linear_top5"]

@@ -107,7 +107,8 @@ def test_every_accuracy_has_an_interval():
     kinds = ["KNN", "LeaveOneOut", "PerClass", "Retrieval", "LinearProbe", "FewShot", "LinearSVM"]
     for evaluator in build_evaluators(kinds):
         scores = with_intervals(evaluator(blobs(60, 60, classes=6)))
-        for key in set(main_keys(scores)) - {"linear_cost", "fewshot_top1_std"}:
+        bare = ("linear_cost", "fewshot_top1_std", "linear_majority", "linear_recall_")
+        for key in (key for key in main_keys(scores) if not key.startswith(bare)):
             assert 0 <= scores[f"{key}_low"] <= scores[key] <= scores[f"{key}_high"] <= 100
             assert 1 < scores[f"{key}_high"] - scores[f"{key}_low"] < 35
 
@@ -124,6 +125,6 @@ def test_cross_validation_keeps_a_group_in_one_fold():
 
 def test_the_fitted_probe_takes_raw_features():
     data, (probe,) = blobs(60, 60, classes=6), build_evaluators("LinearProbe")
-    weight, bias, _ = probe.fit(3 + 5 * data.bank, data.bank_labels, 6)
-    right = ((3 + 5 * data.queries) @ weight.T + bias).argmax(1) == data.query_labels
+    head = probe.fit(3 + 5 * data.bank, data.bank_labels, 6)
+    right = head(3 + 5 * data.queries).argmax(1) == data.query_labels
     assert accuracy(right).score == pytest.approx(probe(data)["linear_top1"])

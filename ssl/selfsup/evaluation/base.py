@@ -30,6 +30,7 @@ class Features:
         query_groups, bank_groups: Numbers shared by images of one patient, site or video.
         many_views: (views, N, D), of a sample of the queries. None unless needed.
         teachers: The queries' features under the `teacher` of each evaluator that has one.
+        bank_learned: (B,) flags of the rows whose labels the weights learned. Never score those.
     """
 
     queries: Tensor
@@ -43,6 +44,7 @@ class Features:
     bank_groups: np.ndarray | None = None
     many_views: Tensor | None = None
     teachers: Mapping[Teacher, Tensor] = field(default_factory=dict)
+    bank_learned: np.ndarray | None = None
 
 
 class Evaluator:

@@ -10,6 +10,7 @@ from typing import Any
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.outcomes import as_numbers
+from selfsup.literals import parse_value
 from selfsup.registry import EVALUATORS
 
 
@@ -37,7 +38,7 @@ class FunctionEvaluator(Evaluator):
 
 
 def build_evaluators(specs: Any, labelled: bool = True) -> list[Evaluator]:
-    """Build each of: `dict(type=...)`, a registered name, an `Evaluator`, a plain function.
+    """Build each of: `dict(type=...)`, 'NAME' or 'NAME(key=value)', an `Evaluator`, a function.
 
     A plain function gets the labels and the bank where the data is `labelled`.
     """
@@ -46,10 +47,20 @@ def build_evaluators(specs: Any, labelled: bool = True) -> list[Evaluator]:
     return [_build(spec, labelled) for spec in specs]
 
 
+def _from_text(text: str) -> dict[str, Any]:
+    name, bracket, rest = text.partition("(")
+    arguments = parse_value(f"dict({rest}") if bracket else {}
+    if not isinstance(arguments, dict) or None in arguments:
+        raise SelfsupError(f'Cannot read the evaluator {text!r}. Write it like "KNN(k=[20,200])".')
+    return {**arguments, "type": name.strip()}
+
+
 def _build(spec: Any, labelled: bool) -> Evaluator:
     if isinstance(spec, Evaluator):
         return spec
-    if isinstance(spec, str) or callable(spec):
+    if isinstance(spec, str):
+        spec = _from_text(spec)
+    elif callable(spec):
         spec = {"type": spec}
     if not isinstance(spec, Mapping) or "type" not in spec:
         raise SelfsupError(f"An evaluator is dict(type=...), a name or a function, not {spec!r}.")

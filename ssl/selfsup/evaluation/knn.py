@@ -16,7 +16,7 @@ from selfsup.evaluation.approximate import ApproximateIndex, recall
 from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, positive, whole, wholes
 from selfsup.evaluation.neighbours import Neighbours, join, nearest
-from selfsup.evaluation.outcomes import Measured, accuracy, balanced_accuracy
+from selfsup.evaluation.outcomes import Measured, Outcomes, accuracy, balanced_accuracy, is_unequal
 from selfsup.registry import EVALUATORS, check_arguments
 
 _BLOCK = 1024  # queries whose votes are in memory at once
@@ -103,7 +103,7 @@ class KNN(NeighbourEvaluator):
     """Weighted kNN accuracy (Wu et al., 2018): each neighbour votes exp(cosine / temperature).
 
     The first k gives `knn_top1` and `knn_top5`, and others add a suffix: `knn_top1_k200`.
-    Multi-label sets give `knn_mAP`.
+    Multi-label sets give `knn_mAP`, and unequal classes add `knn_balanced`.
     """
 
     multi_label = True
@@ -131,8 +131,20 @@ class KNN(NeighbourEvaluator):
         votes = self.votes(found, bank_labels, k, class_count(data))
         return torch.cat([arrays.label_ranks(*block) for block in zip(votes, truth)])
 
+    def balanced(
+        self, found: Neighbours, labels: Tensor, truth: Tensor, classes: int, groups: Any
+    ) -> Outcomes:
+        """The mean recall, with each class's votes divided by its size in the bank."""
+        sizes = labels.bincount(minlength=classes).clamp_min(1)
+        blocks = zip(self.votes(found, labels, self.ks[0], classes), truth.split(_BLOCK))
+        ranks = torch.cat([arrays.label_ranks(votes / sizes, own) for votes, own in blocks])
+        return balanced_accuracy(ranks == 0, truth, groups)
+
     def score(self, found: Neighbours, bank_labels: Tensor, data: Features) -> dict[str, float]:
         scores, classes, groups = {}, class_count(data), data.query_groups
+        truth = both_labels(self, data, multi_label=True)[1]
+        if truth.ndim == 1 and is_unequal(torch.cat([bank_labels, truth])):
+            scores["knn_balanced"] = self.balanced(found, bank_labels, truth, classes, groups)
         for k in self.ks:
             suffix = "" if k == self.ks[0] else f"_k{k}"
             if bank_labels.ndim == 1:
@@ -141,7 +153,6 @@ class KNN(NeighbourEvaluator):
                 scores[f"knn_top5{suffix}"] = accuracy(ranks < 5, groups)
             else:
                 votes = torch.cat(list(self.votes(found, bank_labels, k, classes)))
-                truth = both_labels(self, data, multi_label=True)[1]
                 scores[f"knn_mAP{suffix}"] = arrays.mean_average_precision(
                     votes, truth, True, groups
                 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import replace
 
 import torch
 
@@ -13,6 +14,8 @@ from selfsup.evaluation.base import Evaluator, Features, Teacher
 from selfsup.evaluation.checks import positive, whole
 from selfsup.evaluation.neighbours import nearest
 from selfsup.registry import EVALUATORS
+
+_FEWEST = 5  # images. Fewer can lie close together, or far apart, by chance.
 
 
 def _effective_rank(values: torch.Tensor) -> float:
@@ -41,8 +44,20 @@ class _LabelFree(Evaluator):
         return {self.key: self.measure(data)}
 
 
+class _OfCollapse(_LabelFree):
+    """A score that a verdict of collapse follows. The bank makes up for too few queries."""
+
+    def __call__(self, data: Features) -> dict[str, float]:
+        if len(data.queries) < _FEWEST and data.bank is not None:
+            data = replace(data, queries=torch.cat([data.queries, data.bank.float()]))
+        if len(data.queries) < _FEWEST:
+            warn_once(f"{len(data.queries)} images are too few to measure {self.key}.")
+            return {}
+        return super().__call__(data)
+
+
 @EVALUATORS.register_module()
-class RankMe(_LabelFree):
+class RankMe(_OfCollapse):
     """Effective rank (Garrido et al., 2023): exp of the entropy of the singular values' shares."""
 
     key = "rankme"
@@ -58,7 +73,7 @@ class RankMe(_LabelFree):
 
 
 @EVALUATORS.register_module()
-class Spread(_LabelFree):
+class Spread(_OfCollapse):
     """Mean standard deviation of the L2-normalised features times sqrt(D) (Chen and He, 2021).
 
     0 when every image has the same feature; about 1 when they cover the sphere evenly.

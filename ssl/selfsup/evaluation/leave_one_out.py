@@ -13,7 +13,7 @@ from selfsup.evaluation.base import Evaluator, Features
 from selfsup.evaluation.checks import both_labels, class_count, whole
 from selfsup.evaluation.knn import KNN
 from selfsup.evaluation.neighbours import Neighbours
-from selfsup.evaluation.outcomes import Measured, Outcomes, accuracy
+from selfsup.evaluation.outcomes import Measured, Outcomes, accuracy, is_unequal
 from selfsup.registry import EVALUATORS
 
 # Neighbours are right and wrong together, so this score varies more than one from independent
@@ -28,13 +28,17 @@ _COSINES = 2**24  # in memory at once
 def pooled(
     owner: Evaluator, data: Features, multi_label: bool = False
 ) -> tuple[Tensor, Tensor, np.ndarray | None]:
-    """The features, labels and group numbers of the bank followed by the queries."""
+    """The features, labels and group numbers of the bank's unlearned rows, then the queries."""
     labels, groups = torch.cat(both_labels(owner, data, multi_label)), None
     assert data.bank is not None
     if data.bank_groups is not None and data.query_groups is not None:
         groups = np.concatenate([data.bank_groups, data.query_groups])
         groups = np.unique(groups, return_inverse=True)[1]
-    return torch.cat([data.bank.float(), data.queries]), labels, groups
+    features = torch.cat([data.bank.float(), data.queries])
+    if data.bank_learned is None:
+        return features, labels, groups
+    new = np.r_[~data.bank_learned, np.ones(len(data.queries), bool)]
+    return features[new], labels[new], None if groups is None else groups[new]
 
 
 @EVALUATORS.register_module()
@@ -47,15 +51,27 @@ class LeaveOneOut(Evaluator):
     def __call__(self, data: Features) -> dict[str, float]:
         features, labels, groups = pooled(self, data, multi_label=True)
         key, k = "knn_loo_top1" if labels.ndim == 1 else "knn_loo_mAP", self.knn.ks[0]
+        unequal = labels.ndim == 1 and is_unequal(labels)
         if not arrays.all_finite(features):
-            return arrays.nan_scores([key])
+            return arrays.nan_scores(["knn_loo_balanced", key] if unequal else [key])
         found = _nearest_others(arrays.unit_rows(features).to(data.device), groups, k)
         votes = torch.cat(list(self.knn.votes(found, labels, k, class_count(data))))
         if labels.ndim == 1:
             outcomes = accuracy(arrays.label_ranks(votes, labels) == 0, groups)
         else:
             outcomes = arrays.mean_average_precision(votes, labels, groups=groups)
-        return Measured({key: dataclasses.replace(outcomes, inflation=INFLATION)})
+        scores = Measured()
+        if unequal:
+            fair = self.knn.balanced(found, labels, labels, class_count(data), groups)
+            scores |= {"knn_loo_balanced": fair}
+        scores |= {key: outcomes}
+        return widened(scores)
+
+
+def widened(scores: Measured) -> Measured:
+    """`scores`, with the wider intervals of images that were judged by one another."""
+    scores |= {k: dataclasses.replace(v, inflation=INFLATION) for k, v in scores.outcomes.items()}
+    return scores
 
 
 def _nearest_others(points: Tensor, groups: np.ndarray | None, k: int) -> Neighbours:

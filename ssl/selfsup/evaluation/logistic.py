@@ -56,7 +56,7 @@ class Samples:
     def __init__(
         self, features: Tensor, labels: Tensor, rows: Tensor, standardise: Standardiser
     ) -> None:
-        self.count = len(rows)
+        self.count, self.labels = len(rows), labels[rows]
         self._features, self._standardise = features, standardise
         # On a CPU, a block that stays in the cache is read from memory once for both products.
         step = max(512, _CACHED_VALUES // features.shape[1])
@@ -74,17 +74,21 @@ class Samples:
 class Solver:
     """Minimises mean cross-entropy + |weight|² / (2 C N) over standardised features.
 
+    If `balanced`, every class has the same weight in that mean.
+
     Learned features are strongly correlated, which costs plain L-BFGS hundreds of steps. Steps
     are therefore taken in the features' principal axes, scaled by the curvature along each.
     """
 
-    def __init__(self, bank: Tensor, classes: int, standardise: Standardiser) -> None:
+    def __init__(
+        self, bank: Tensor, classes: int, standardise: Standardiser, balanced: bool = False
+    ) -> None:
         # Over the whole bank: a sample misses rarely active units, and the fit is then slow.
         blocks = (standardise(block).T.contiguous() for block in bank.split(1024))
         covariance = sum(dot_products(block, block) for block in blocks) / len(bank)
         variances, self._axes = torch.linalg.eigh(covariance)
         self._variances = variances.clamp_min(1e-6)
-        self._classes = classes
+        self._classes, self._balanced = classes, balanced
 
     def zero(self) -> Linear:
         zeros = self._axes.new_zeros
@@ -95,6 +99,10 @@ class Solver:
     ) -> Linear:
         count = sum(part.count for part in parts)
         decay = 1 / (cost * count)
+        weights = self._axes.new_ones(self._classes)
+        if self._balanced:
+            sizes = torch.cat([part.labels for part in parts]).bincount(minlength=self._classes)
+            weights.copy_(count / sizes.count_nonzero() / sizes.clamp_min(1))
         # A sample's curvature is p (1 - p), which averages about this much near the optimum.
         curvature = 0.3 / self._classes
         scales = (curvature * self._variances + decay).rsqrt()
@@ -107,7 +115,7 @@ class Solver:
 
         def objective() -> Tensor:
             model = current()
-            loss, slope = _loss_and_gradient(model, parts)
+            loss, slope = _loss_and_gradient(model, parts, weights)
             weight_slope = (slope.weight / count + decay * model.weight) @ self._axes
             step.grad = torch.cat([weight_slope * scales, slope.bias * (bias_scale / count)], 1)
             return loss / count + decay / 2 * _exact_sum(model.weight.square())
@@ -123,18 +131,20 @@ class Solver:
         return current()
 
 
-def _loss_and_gradient(model: Linear, parts: list[Samples]) -> tuple[Tensor, Linear]:
-    """Summed over the samples."""
+def _loss_and_gradient(
+    model: Linear, parts: list[Samples], weights: Tensor
+) -> tuple[Tensor, Linear]:
+    """Summed over the samples, each times the weight of its class."""
     slope = Linear(torch.zeros_like(model.weight), torch.zeros_like(model.bias))
     losses = []
     for part in parts:
         for block, labels in part:
             log_p = model.logits(block).log_softmax(0)
             own = log_p.gather(0, labels[None])
-            losses.append(own[0])
+            losses.append(own[0] * (own_weights := weights[labels]))
             # The floor keeps denormal numbers, which are very slow, out of the product.
             error = log_p.clamp_min_(-40).exp_().scatter_(0, labels[None], own.expm1())
-            slope.weight.addmm_(error, block)
+            slope.weight.addmm_(error.mul_(own_weights), block)
             slope.bias.add_(error.sum(1, keepdim=True))
     return -_exact_sum(torch.cat(losses)), slope
 

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 
 # The most telling first: a run is judged by the first of these that it has.
 LABELLED = (
-    *("knn_loo_top1", "knn_top1", "knn_loo_mAP", "knn_mAP", "bbox_mAP", "mIoU", "head0_top1"),
-    *("head0_mAP", "linear_cv_top1", "linear_top1", "patch_knn_mIoU", "box_knn_top1"),
+    *("knn_loo_balanced", "knn_loo_top1", "knn_balanced", "knn_top1", "knn_loo_mAP", "knn_mAP"),
+    *("bbox_mAP", "mIoU", "head0_balanced", "head0_top1", "head0_mAP", "linear_cv_balanced"),
+    *("linear_cv_top1", "linear_balanced", "linear_top1", "patch_knn_mIoU", "box_knn_top1"),
     *("bbox_mAP_50", "bbox_mAP_75", "segm_mAP", "voc_mAP", "balanced_accuracy", "svm_mAP"),
     *("fewshot_top1", "online_top1"),
 )
@@ -27,7 +28,19 @@ _PERCENTAGES = {
     r"(head0_)?top1": "accuracy",
     r"(head0_)?top(\d+)": r"top-\2 accuracy",
     r"(head0_)?mAP": "mean average precision",
-    "balanced_accuracy": "balanced accuracy",
+    "balanced_accuracy|head0_balanced": "balanced accuracy",
+    "knn_balanced": "balanced nearest-neighbour accuracy",
+    "knn_loo_balanced": "balanced nearest-neighbour accuracy on all labels",
+    "(linear|probe)_balanced": "balanced linear-probe accuracy",
+    "linear_cv_balanced": "cross-validated balanced linear-probe accuracy",
+    "selftrain_balanced": "balanced self-training accuracy",
+    "(head0_)?auroc": "AUROC",
+    "linear_auroc": "linear-probe AUROC",
+    "linear_cv_auroc": "cross-validated linear-probe AUROC",
+    "(head0_|linear_|linear_cv_)?majority": "accuracy of the commonest answer",
+    "head0_recall_(.+)": r"recall of \1",
+    "linear_recall_(.+)": r"linear-probe recall of \1",
+    "linear_cv_recall_(.+)": r"cross-validated recall of \1",
     "macro_f1": "mean F1",
     "calibration_error": "calibration error",
     "knn_top1": "nearest-neighbour accuracy",
@@ -94,6 +107,7 @@ _VARIANTS = {
 # The start of the keys that score one class: what they measure, and their highest value.
 PER_CLASS = {
     "class_top1_": ("Nearest-neighbour accuracy in percent", 100),
+    "head0_recall_": ("Recall in percent", 100),
     "bbox_AP_": ("Box AP", 1),
     "segm_AP_": ("Mask AP", 1),
     "voc_AP_": ("VOC AP", 1),
@@ -104,6 +118,10 @@ _OF_ONE_CLASS = re.compile(f"(.+/)?({'|'.join(PER_CLASS)})")
 _OF_A_HEAD = re.compile(r"head\d+_.+|mIoU|(bbox|segm|voc)_mAP.*")
 _DETAIL = re.compile("(.+)_(low|high|gain|gain_error|units|images)")
 _TOP_5 = re.compile(r"(.+[/_])?top5(_k\d+)?")
+_NAMED = 5  # classes in a sentence
+_UNPRINTED = re.compile(
+    "(.+/)?(cross_validated|probe_kept|(probe|selftrain)_(top5|auroc|majority|recall_.+))"
+)
 
 
 def _look_up(name: str) -> tuple[str, str] | None:
@@ -139,6 +157,11 @@ def heading(key: str) -> str:
     return text[0].upper() + text[1:] if _look_up(key.removeprefix("val/")) else text
 
 
+def subject(key: str) -> str:
+    """The words alone, to start a sentence that goes on to count the labels."""
+    return heading(key).partition(" (")[0].removesuffix(" on all labels")
+
+
 def unit(key: str) -> str:
     """`%` for a percentage, and otherwise nothing."""
     found = _look_up(key.rpartition("/")[2])
@@ -163,20 +186,39 @@ def is_of_a_head(key: str) -> bool:
 def printed_keys(scores: Mapping[str, float]) -> list[str]:
     """The keys worth a line of their own.
 
-    Left out are those that qualify another, such as `KEY_low`, and a top-5 accuracy of 100, which
-    is what every model scores on five classes or fewer.
+    Left out are those that qualify another, such as `KEY_low`, and a top-5 accuracy that adds
+    nothing: 100, as on five classes or fewer, or equal to the top-1, as with one neighbour.
     """
     return [
         key
         for key, value in scores.items()
         if not ((detail := _DETAIL.fullmatch(key)) and detail[1] in scores)
-        and not (_TOP_5.fullmatch(key) and value == 100)
+        and not (_TOP_5.fullmatch(key) and value in (100, scores.get(key.replace("top5", "top1"))))
+        and not _UNPRINTED.fullmatch(key)
     ]
 
 
 def main_keys(scores: Mapping[str, float]) -> list[str]:
     """`printed_keys` without the scores of single classes."""
     return [key for key in printed_keys(scores) if not _OF_ONE_CLASS.match(key)]
+
+
+def by_class(scores: Mapping[str, float], key: str) -> str:
+    """What the balanced score `key` is made of, in sentences. For any other key, nothing."""
+    prefix = key.removesuffix("balanced")
+    if scores.get(f"{prefix}majority") is None:
+        return ""
+    start = f"{prefix}recall_"
+    recalls = sorted((v, k.removeprefix(start)) for k, v in scores.items() if k.startswith(start))
+    *first, last = (f"{value:.0f}% of {name}" for value, name in recalls[:_NAMED])
+    text = f"It finds {', '.join(first)} and {last}"
+    text += ", its worst classes" if len(recalls) > _NAMED else ""
+    if (area := scores.get(f"{prefix}auroc")) is not None:
+        text += f", with an AUROC of {area:.0f}%"
+    return (
+        f"{text}. Its plain accuracy is {scores[f'{prefix}top1']:.0f}%, and always giving the "
+        f"commonest answer would score {scores[f'{prefix}majority']:.0f}%."
+    )
 
 
 def shown(scores: Mapping[str, float], key: str) -> str:

@@ -25,7 +25,8 @@ class Outcomes:
     Attributes:
         effects: (N,) how much lower the score is without each image.
         groups: (N,) names or numbers, shared by images that are not independent.
-        step: What one image turning from wrong to right adds to an accuracy. 0 for other scores.
+        step: What one image turning from wrong to right adds to an accuracy, or else 0. For a
+            balanced score it is `balanced_step`.
         inflation: A factor on the variance, for images that were judged by one another.
     """
 
@@ -61,12 +62,12 @@ class Outcomes:
         if units < 2:
             return 0.0, self.full
         count, z = units / self.inflation, float(special.ndtri(0.975))
-        if not self.step or units < len(self):
+        if not self.step or units < len(self) or self.step * len(self) > 1.001 * self.full:
             z = float(special.stdtrit(units - 1, 0.975))
             if variance > 1e-18 and 0 < share < 1:
                 count = share * (1 - share) * self.full**2 / variance
-            if self.step:  # groups never count as more than their images
-                count = min(count, len(self) / self.inflation)
+            if self.step:  # a few groups or rare images that agree must not count as many
+                count = min(count, self.full / self.step / self.inflation)
         centre = (count * share + z * z / 2) / (count + z * z)
         half = z * math.sqrt(count * share * (1 - share) + z * z / 4) / (count + z * z)
         low, high = max(0.0, centre - half) * self.full, min(1.0, centre + half) * self.full
@@ -92,7 +93,19 @@ def balanced_accuracy(
     _, numbers, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
     each = np.bincount(numbers, hits) / sizes
     effects = (hits - each[numbers]) / np.maximum(sizes - 1, 1)[numbers] / len(sizes)
-    return Outcomes(float(each.mean()), effects, groups)
+    step = balanced_step(sizes) if is_unequal(numbers) else 0.0
+    return Outcomes(float(each.mean()), effects, groups, step=step)
+
+
+def is_unequal(labels: ArrayLike) -> bool:
+    """Whether one of the classes that occur has over one and a half times the images of another."""
+    sizes = np.unique(np.asarray(labels), return_counts=True)[1]
+    return len(sizes) > 1 and bool(sizes.max() > 1.5 * sizes.min())
+
+
+def balanced_step(sizes: np.ndarray) -> float:
+    """100 over the number of images that would tell as much, if their classes were equal."""
+    return 100 * float((1 / sizes).sum()) / len(sizes) ** 2
 
 
 def mean_ratio(parts: ArrayLike, wholes: ArrayLike, groups: np.ndarray | None = None) -> Outcomes:

@@ -1,54 +1,79 @@
-"""Temperature scaling (Guo et al., 2017): of answers that score 0.9, nine in ten are right."""
+"""What a classifier stores besides its weights: calibration, thresholds and its usual images."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from mmengine.hooks import Hook
 from torch import Tensor
-from torch.nn import functional as F
 
+from selfsup.console import logger
 from selfsup.data.images import ImageSet
+from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import all_finite, sample_rows
+from selfsup.evaluation.calibration import Calibrator, Unseen, calibrate
 from selfsup.models.classifier import Classifier
 from selfsup.ops import ranks
 from selfsup.registry import HOOKS
 from selfsup.tasks.base import task_of
+from selfsup.tasks.classification import novelty
+from selfsup.tasks.classification.decisions import (
+    Decider,
+    checked_recall,
+    probabilities,
+    recall_curves,
+)
+from selfsup.tasks.classification.scores import Accuracy
 from selfsup.tasks.features.embedding import forward_all
 
-_IMAGES = 1000  # enough to fit one temperature
-_BINS = 10
+_IMAGES = 1000  # enough for a calibration and a threshold
 
 
-def log_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> float:
-    """Summed over the labels: (N,) indices, or (N, C) flags of which -1 is left out."""
-    if labels.ndim == 1:
-        return float(F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing))
-    known = labels >= 0
-    wanted = labels[known] * (1 - smoothing) + smoothing / 2
-    return float(F.binary_cross_entropy_with_logits(logits[known], wanted, reduction="sum"))
+class Assessment(NamedTuple):
+    """Labelled `images`, a model's raw logits for them, and the calibration that follows."""
+
+    images: ImageSet
+    unseen: Unseen
+    calibration: Calibrator | None
+
+    def calibrated(self) -> Unseen:
+        logits = self.unseen.logits
+        return self.unseen._replace(logits=self.calibration(logits) if self.calibration else logits)
 
 
-def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """What to divide `logits` by. It stays moderate on a few images, even if all are right."""
-    from scipy.optimize import minimize_scalar
+def assess(model: Classifier, images: ImageSet, unseen: Unseen, shift: bool = True) -> Assessment:
+    """Calibrate on `unseen`. Without `shift` there are no offsets, so no answer changes."""
+    logits, labels, sizes = unseen.logits, unseen.labels, torch.tensor(model.class_sizes)
+    if unseen.cross_validated and labels.ndim == 1:  # a class's only image is always missed
+        logits, labels = logits[sizes[labels] > 1], labels[sizes[labels] > 1]
+    if not len(labels) or not all_finite(logits):
+        return Assessment(images, unseen, None)
+    calibration = calibrate(logits, labels, model.balanced, sizes if shift else None)
+    return Assessment(images, unseen, calibration)
 
-    def cost(log: float) -> float:
-        # Platt's smoothing of the targets, and a standard normal prior on the logarithm.
-        return log_loss(logits / math.exp(log), labels, 1 / (len(labels) + 2)) + log**2 / 2
 
-    return math.exp(minimize_scalar(cost, bounds=(-7, 7), method="bounded").x)
+def adopt(model: Classifier, assessment: Assessment) -> None:
+    """Give `model` the calibration, and the scores and thresholds that go with it."""
+    fitted, unseen = model.fitted, assessment.calibrated()
+    fitted.recall_curves, fitted.thresholds, fitted.cross_validated = {}, {}, {}
+    if assessment.calibration is None:
+        model.calibrate(None)
+        return
+    model.calibrate(assessment.calibration.temperature, assessment.calibration.offsets.tolist())
+    rows = sample_rows(len(unseen.labels), _IMAGES)
+    scores = probabilities(unseen.logits[rows].numpy(), unseen.labels.ndim == 2)
+    fitted.recall_curves = recall_curves(scores, unseen.labels[rows].numpy(), model.classes)
+    if unseen.cross_validated:
+        found = Accuracy(assessment.images, model.classes).explained(unseen.logits, widen=True)
+        fitted.cross_validated = {k: v for k, v in found.items() if math.isfinite(v)}
+        fitted.cross_validated["images"] = found.images
+    fitted.thresholds = decider_of(model).thresholds
 
 
-def calibration_error(scores: np.ndarray, right: np.ndarray) -> float:
-    """The expected calibration error in points: how far scores are from their hit rates."""
-    if not len(scores) or not np.isfinite(scores).all():
-        return math.nan
-    bins = np.minimum((scores * _BINS).astype(int), _BINS - 1)
-    return round(100 * float(np.abs(np.bincount(bins, scores - right)).sum()) / len(scores), 2)
+def decider_of(model: Classifier) -> Decider:
+    return Decider(task_of(model).describe(model), model.recall)
 
 
 def some_of(images: ImageSet) -> ImageSet:
@@ -56,40 +81,92 @@ def some_of(images: ImageSet) -> ImageSet:
     return images.subset(sample_rows(len(images), _IMAGES).numpy())
 
 
+def raw_logits(model: Any, images: ImageSet, runner: Any) -> tuple[Tensor, Tensor]:
+    """`forward_all` for the uncalibrated logits of a Classifier with whole weights."""
+    return forward_all(
+        model,
+        images,
+        runner.data,
+        lambda pixels: model.logits(model.normalize(pixels)),
+        workers=runner.train_dataloader.workers,
+    )
+
+
+def unseen_by(model: Any, images: ImageSet, runner: Any) -> tuple[ImageSet, Unseen]:
+    """The readable ones of the labelled `images`, and their `raw_logits`."""
+    logits, kept = raw_logits(model, images, runner)
+    images = images.subset(kept.numpy())
+    return images, Unseen(logits, torch.tensor(images.labels), images.groups)
+
+
 @HOOKS.register_module()
 class CalibrateHook(Hook):
-    """Fits a classifier's temperature on held-out images, whenever it is validated.
-
-    The temperature is stored beside the weights and changes no predicted class.
-    """
+    """Fills in a classifier's temperature and its `fitted`, whenever it is validated."""
 
     priority = "LOW"  # after an EMAHook has put its average in
 
     def before_run(self, runner: Any) -> None:
-        self._images = None
-        if not isinstance(runner.module, Classifier) or runner.data.source is None:
+        self._images: ImageSet | None = None
+        model = runner.module
+        replaced = any(_extends(hook, self) for hook in runner.hooks)
+        self._active = isinstance(model, Classifier) and not replaced
+        if not self._active:
             return
-        task: Any = task_of(runner.module)
+        checked_recall(model.recall, model.classes)
         with ranks.together():
-            queries = task.splits(runner.data).queries
-        if queries.labels is not None and queries.classes == tuple(runner.module.classes):
-            self._images = some_of(queries)
+            self._images = self.calibration_images(runner)
+        if model.recall and self._images is None:
+            raise SelfsupError(
+                "--recall sets thresholds on held-out images, and this run has none that it may "
+                "follow. Give it a val split, or leave data.holdout and data.watch_test alone."
+            )
+
+    def calibration_images(self, runner: Any) -> ImageSet | None:
+        if runner.data.source is None:
+            return None
+        splits = task_of(runner.module).splits(runner.data)
+        queries = splits.queries
+        suits = queries.labels is not None and queries.classes == tuple(runner.module.classes)
+        return some_of(queries) if suits and splits.chooses and len(queries) else None
+
+    def assessed(self, runner: Any) -> Assessment | None:
+        if self._images is None:
+            return None
+        return assess(runner.module, *unseen_by(runner.inference_model(), self._images, runner))
+
+    def usual_images(self, runner: Any) -> ImageSet | None:
+        images = getattr(runner.dataset, "images", None)
+        return images if isinstance(images, ImageSet) else None
 
     def before_val_epoch(self, runner: Any) -> None:
-        if self._images is None:
+        if not self._active:
             return
-        model, labels = runner.inference_model(), torch.tensor(self._images.labels)
-        logits, kept = forward_all(
-            model,
-            self._images,
-            runner.data,
-            lambda pixels: model.logits(model.normalize(pixels)),
-            workers=runner.train_dataloader.workers,
-        )
-        temperature = fit_temperature(logits, labels[kept]) if all_finite(logits) else None
-        for each in (model, runner.module):  # two models if the weights are sharded
-            each.calibrate(temperature)
+        if (assessment := self.assessed(runner)) is not None:
+            adopt(runner.module, assessment)
+        fitted, loop = runner.module.fitted, runner.train_loop
+        if (images := self.usual_images(runner)) is not None:
+            model, workers = runner.inference_model(), runner.train_dataloader.workers
+            fitted.novelty = novelty.survey(
+                model, images, runner.data, loop.finished, workers=workers
+            )
+        fitted.step = max(hook.last_step or 0 for hook in runner.validators)
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
-        if self._images is not None and runner.module.calibrated:
-            checkpoint["model"] = {**checkpoint["model"], "temperature": runner.module.temperature}
+        if not self._active:
+            return
+        model = runner.module
+        # The features have moved since an earlier validation, so what was fitted there is void.
+        is_current = model.fitted.step == checkpoint["meta"]["iter"]
+        checkpoint["model"] = {
+            **checkpoint["model"],
+            "temperature": model.temperature if model.calibrated else None,
+            "fitted": vars(model.fitted) if is_current else None,
+        }
+
+    def after_run(self, runner: Any) -> None:
+        if self._active and runner.module.fitted.thresholds and not runner.train_loop.paused:
+            logger.info(" ".join(decider_of(runner.module).notes))
+
+
+def _extends(hook: Hook, other: CalibrateHook) -> bool:
+    return isinstance(hook, type(other)) and type(hook) is not type(other)

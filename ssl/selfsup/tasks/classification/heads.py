@@ -1,48 +1,58 @@
-"""Linear heads fitted on frozen features."""
+"""Linear heads fitted on frozen features, with one label an image or several."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from selfsup.evaluation.linear import LinearProbe
+from selfsup.evaluation.calibration import Unseen, calibrate, log_loss
+from selfsup.evaluation.linear import Head, LinearProbe
 from selfsup.evaluation.logistic import Standardiser
-from selfsup.tasks.classification.calibration import log_loss
-
-_SHRINK = 30  # or units that rarely fire in a few images get a huge scale
 
 
-class Head(NamedTuple):
-    """A head for unstandardised features. `cost` is its inverse regularisation strength."""
-
-    weight: Tensor
-    bias: Tensor
-    cost: float
-
-    def __call__(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.weight, self.bias)
-
-
-def fit_head(features: Tensor, labels: Tensor, classes: int, cost: float | None = None) -> Head:
-    """LinearProbe's model or, with several labels an image, the same for each class on its own."""
-    probe = LinearProbe(shrink=_SHRINK) if cost is None else LinearProbe(cost, shrink=_SHRINK)
+def fit_head(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    groups: np.ndarray | None = None,
+    *,
+    probe: LinearProbe | None = None,
+    every_row: bool = False,
+    learned: np.ndarray | None = None,
+) -> Head:
+    """`probe.fit` or, with several labels an image, the same for each class on its own."""
+    probe = probe or LinearProbe()
     if labels.ndim == 1:
-        return Head(*probe.fit(features, labels, classes))
-    if cost is None:
-        held = torch.from_numpy(np.random.default_rng(0).permutation(len(labels)) % 5 == 4)
-        heads = (_one_against_rest(features[~held], labels[~held], each) for each in probe.costs)
-        cost = min(heads, key=lambda head: log_loss(head(features[held]), labels[held])).cost
-    return _one_against_rest(features, labels, cost)
+        return probe.fit(features, labels, classes, groups, every_row=every_row, learned=learned)
+    folds = probe.split(labels.argmax(1), groups, classes, every_row, learned)
+    numbers = torch.from_numpy(folds)
+    held, standardise = numbers >= 0, Standardiser(features, "cpu", probe.shrink)
+    rows, best = standardise(features), None
+    for cost in probe.costs:
+        logits = torch.zeros(labels.shape)
+        for fold in numbers[held].unique():
+            fitted = _one_against_rest(rows[numbers != fold], labels[numbers != fold], cost)
+            logits[numbers == fold] = F.linear(rows[numbers == fold], *fitted)
+        loss = float(log_loss(logits[held], labels[held]).sum())
+        if best is not None and loss > best[0]:
+            break
+        best = loss, cost, logits[held]
+    assert best is not None
+    _, cost, logits = best
+    weight, bias = _one_against_rest(rows, labels, cost)
+    weight, calibration = weight * standardise.scale, calibrate(logits, labels[held])
+    unseen = Unseen(
+        calibration(logits), labels[held], None if groups is None else groups[folds >= 0], True
+    )
+    bias = calibration(bias - weight @ standardise.mean)
+    return Head(weight / calibration.temperature, bias, cost, folds, unseen)
 
 
 @torch.enable_grad()
-def _one_against_rest(features: Tensor, labels: Tensor, cost: float) -> Head:
-    standardise = Standardiser(features, "cpu", _SHRINK)
-    rows, known, present = standardise(features), (labels >= 0).float(), (labels == 1).float()
+def _one_against_rest(rows: Tensor, labels: Tensor, cost: float) -> tuple[Tensor, Tensor]:
+    known, present = (labels >= 0).float(), (labels == 1).float()
     weight = torch.zeros(labels.shape[1], rows.shape[1], requires_grad=True)
     bias = ((present.sum(0) + 0.5) / (known.sum(0) + 1)).logit().requires_grad_()
     solver = torch.optim.LBFGS([weight, bias], max_iter=100, line_search_fn="strong_wolfe")
@@ -56,5 +66,4 @@ def _one_against_rest(features: Tensor, labels: Tensor, cost: float) -> Head:
         return loss.detach()
 
     solver.step(objective)
-    scaled = weight.detach() * standardise.scale
-    return Head(scaled, bias.detach() - scaled @ standardise.mean, cost)
+    return weight.detach(), bias.detach()

@@ -11,13 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsup.console import warn_once
+from selfsup.console import quoted, warn_once
+from selfsup.data.dataset import HELD_OUT
+from selfsup.data.identity import among
 from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.names import split_name
 from selfsup.data.opening import open_images
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
 from selfsup.storage.features import is_features_file, read_features
+from selfsup.storage.seen import contains
 from selfsup.tasks.features.embedding import finite, forward_all
+from selfsup.tasks.output_paths import relative_names
+from selfsup.weights.history import seen_by
 
 
 class PoolFeatures:
@@ -27,6 +33,9 @@ class PoolFeatures:
         weights, images: Either may be a file of `embed`.
         open_encoder: Opens `weights` for some data, and is called only if they are needed.
         loading: For `forward_all`.
+
+    Attributes:
+        seen: What the weights were trained and validated on.
     """
 
     def __init__(
@@ -44,9 +53,11 @@ class PoolFeatures:
             raise SelfsupError("Say which IMAGES to choose from, or give an .npz file of `embed`.")
         self._settings, self._open_encoder, self._loading = settings, open_encoder, loading
         self._encoder: Any = None
+        self.seen = seen_by(self._weights)
         if self._file is not None:
-            stored, self._paths = read_features(self._file)
-            self._stored = finite(torch.from_numpy(stored))
+            self._content = content = read_features(self._file)
+            self._stored, self._paths = finite(torch.from_numpy(content.features)), content.paths
+            self.seen |= content.seen
 
     def pool(self) -> tuple[ImageSet, Tensor]:
         if self.images is not None:
@@ -54,9 +65,23 @@ class PoolFeatures:
         if not any(map(os.path.isfile, self._paths[:: len(self._paths) // 100 + 1])):
             raise SelfsupError(
                 f"The images of {self._file}, such as {self._paths[0]}, are no files here. Run "
-                f"this where `embed` ran, or name them: selfsup select {self._file} IMAGES"
+                f"this where `embed` ran, or name them: selfsup select {quoted(self._file)} IMAGES"
             )
         return FileSet(self._paths, max_pixels=self._settings.max_pixels), self._stored
+
+    def held_out(self, pool: ImageSet, keys: np.ndarray) -> np.ndarray:
+        """Which images of `pool` have one of `keys`, or were in a val or test split for `embed`."""
+        if self._file is None:
+            return among(pool, keys)
+        known, flags = self._content.keys, self._content.held_out
+        if self.images is None and known is not None:
+            found = contains(keys, known)
+        else:
+            found = among(pool, keys)
+        flags = _in_held_out_folders(self._paths) if flags is None else flags
+        if self.images is not None:
+            flags = np.append(flags, False)[places_in(pool, self._paths)]
+        return found if flags.all() else found | flags  # such a split may be the pool on purpose
 
     def of(self, images: ImageSet) -> tuple[ImageSet, Tensor]:
         """The readable `images` and their features."""
@@ -72,7 +97,7 @@ class PoolFeatures:
         if (places < 0).all():
             raise SelfsupError(
                 f"{self._file} has no features for {missing}. To compute them, name the weights "
-                f"too: selfsup select WEIGHTS {self._file}"
+                f"too: selfsup select WEIGHTS {quoted(self._file)}"
             )
         warn_once(f"{self._file} has no features for {missing}, so they are left out.")
         return images.subset(np.flatnonzero(places >= 0)), self._stored[places[places >= 0]]
@@ -95,6 +120,17 @@ class PoolFeatures:
                 f"{self._file} was not made by these weights at this size. Give the WEIGHTS and "
                 "--image-size that `embed` was given."
             )
+
+
+def _in_held_out_folders(paths: Sequence[str]) -> np.ndarray:
+    """For a file that records no splits: which paths lead through a folder named for one."""
+    folders = [os.path.dirname(name) for name in relative_names(paths)]
+    held = {
+        folder
+        for folder in set(folders)
+        if any(split_name(name) in HELD_OUT for name in folder.split(os.sep))
+    }
+    return np.array([folder in held for folder in folders])
 
 
 def places_in(images: ImageSet, paths: Sequence[str]) -> list[int]:

@@ -16,9 +16,11 @@ from selfsup.data.dataset import class_counts
 from selfsup.data.images import ImageSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import average_precision, class_outcomes
-from selfsup.evaluation.outcomes import balanced_accuracy, with_intervals
-from selfsup.tasks.classification.calibration import calibration_error
-from selfsup.tasks.classification.predictions import probabilities
+from selfsup.evaluation.balance import auroc, majority
+from selfsup.evaluation.calibration import calibration_error
+from selfsup.evaluation.leave_one_out import widened
+from selfsup.evaluation.outcomes import Measured, balanced_accuracy, with_intervals
+from selfsup.tasks.classification.decisions import Decider, probabilities
 from selfsup.tasks.classification.sheets import plot_confusion, write_sheet
 from selfsup.tasks.classification.spreadsheet import text_cell, write_csv
 from selfsup.tasks.results import Scores, Table
@@ -73,7 +75,7 @@ class ClassifierScores(Scores):
             tables.append([["true \\ predicted", *numbers], *body])
         return tables
 
-    def plot(self, folder: str | Path) -> list[Path]:
+    def write_plots(self, folder: Path) -> list[Path]:
         """Write the confusion matrix, as a picture and a table, and the worst mistakes."""
         written = []
         if self.confusion is not None:
@@ -93,11 +95,17 @@ class ClassifierScores(Scores):
 
 
 class Accuracy:
-    """Matches the classes of `images` to a model's by name, and scores its logits."""
+    """Matches the classes of `images` to a model's by name, and scores its logits.
 
-    def __init__(self, images: ImageSet, classes: Sequence[str]) -> None:
+    The answers are those of `decider`, if it has thresholds.
+    """
+
+    def __init__(
+        self, images: ImageSet, classes: Sequence[str], decider: Decider | None = None
+    ) -> None:
         assert images.labels is not None
         self._images, self._labels = images, images.labels
+        self._decider = decider if decider and decider.thresholds else None
         self._classes = list(dict.fromkeys([*classes, *images.classes]))
         places = {name: index for index, name in enumerate(self._classes)}
         self._table = np.array([places[name] for name in images.classes])
@@ -111,15 +119,15 @@ class Accuracy:
             single = self._labels.ndim == 1
             warn_once(f"{text}: {'their images count as wrong' if single else 'mAP omits them'}.")
 
-    def explained(self, logits: Tensor, kept: np.ndarray) -> ClassifierScores:
-        """The scores of `logits`, which are those of the images at `kept`."""
+    def explained(self, logits: Tensor, widen: bool = False) -> ClassifierScores:
+        """The scores of the images' `logits`. Cross-validated ones need `widen`."""
         scores = ClassifierScores()
-        scores.images, scores.classes, scores.per_class = len(kept), self._classes, {}
+        scores.images, scores.classes, scores.per_class = len(logits), self._classes, {}
         explain = self._one_label if self._labels.ndim == 1 else self._several_labels
-        groups = None if self._images.groups is None else self._images.groups[kept]
-        wrong = explain(scores, logits.float(), self._labels[kept], groups)
+        overall, wrong = explain(scores, logits.float(), self._labels, self._images.groups)
+        scores |= with_intervals(widened(overall) if widen else overall)
         wrong = sorted(wrong, key=lambda mistake: -mistake[3])[:_MISTAKES]
-        scores._wrong = self._images.subset(kept[[row for row, *_ in wrong]])
+        scores._wrong = self._images.subset([row for row, *_ in wrong])
         scores.mistakes = [
             Mistake(scores._wrong.path(place), *rest) for place, (_, *rest) in enumerate(wrong)
         ]
@@ -134,33 +142,42 @@ class Accuracy:
 
     def _one_label(
         self, scores: ClassifierScores, logits: Tensor, labels: np.ndarray, groups: Any
-    ) -> list[Any]:
+    ) -> tuple[Measured, list[Any]]:
         truth, names = self._table[labels], self._classes
-        said, sure = logits.argmax(1).numpy(), probabilities(logits, False).max(1)
+        chances, ranked = probabilities(logits.numpy(), False), logits
+        if self._decider:
+            ranked = logits.masked_fill(torch.from_numpy(self._decider.given(chances)), math.inf)
+        said = ranked.argmax(1).numpy()
+        sure = chances[np.arange(len(said)), said]
         right = (said == truth) & ~np.isnan(sure)
-        scores |= with_intervals(class_outcomes(logits, torch.from_numpy(truth), groups))
-        scores |= with_intervals({"balanced_accuracy": balanced_accuracy(right, truth, groups)})
+        overall = Measured(class_outcomes(ranked, torch.from_numpy(truth), groups))
+        overall |= {"majority": majority(truth)}
+        overall |= {"balanced_accuracy": balanced_accuracy(right, truth, groups)}
+        if logits.shape[1] == 2 and set(truth) == {0, 1}:
+            overall |= {"auroc": auroc(logits[:, 1] - logits[:, 0], truth == 1, groups)}
         matrix = scores.confusion = np.zeros((len(names), len(names)), np.int64)
         np.add.at(matrix, (truth, said), 1)
         hits = np.bincount(truth[right], minlength=len(names)).tolist()
         for name, *counts in zip(names, hits, matrix.sum(1).tolist(), matrix.sum(0).tolist()):
             if any(counts):
                 scores.per_class[name] = _class_scores(*counts)
-        scores["macro_f1"] = _mean_f1(scores)
-        scores["calibration_error"] = calibration_error(sure, right)
-        return [
+        overall["macro_f1"] = _mean_f1(scores)
+        overall["calibration_error"] = calibration_error(sure, right)
+        return overall, [
             (row, names[truth[row]], names[said[row]], float(sure[row]))
             for row in np.flatnonzero(~right)
         ]
 
     def _several_labels(
         self, scores: ClassifierScores, logits: Tensor, labels: np.ndarray, groups: Any
-    ) -> list[Any]:
+    ) -> tuple[Measured, list[Any]]:
         known = self._table < logits.shape[1]
         columns, truth = self._table[known], labels[:, known]
         names = [self._classes[column] for column in columns]
-        chances = probabilities(logits[:, columns], True)
-        said, present, counted = (chances >= 0.5) & (truth >= 0), truth == 1, truth >= 0
+        chances = probabilities(logits.numpy(), True)
+        given = self._decider.given(chances) if self._decider else chances >= 0.5
+        chances, present, counted = chances[:, columns], truth == 1, truth >= 0
+        said = given[:, columns] & counted
         totals = (part.sum(0).tolist() for part in (said & present, present, said))
         for place, (name, *counts) in enumerate(zip(names, *totals)):
             if any(counts):
@@ -169,15 +186,14 @@ class Accuracy:
                 own, wanted = logits[:, columns[place]], torch.from_numpy(truth[:, place])
                 area = average_precision(own, wanted, False) if own.isfinite().all() else math.nan
                 scores.per_class[name]["AP"] = 100 * area
-        outcomes = class_outcomes(logits[:, columns], torch.from_numpy(truth), groups)
-        scores |= with_intervals(outcomes)
-        scores["macro_f1"] = _mean_f1(scores)
-        scores["calibration_error"] = calibration_error(chances[counted], present[counted])
-        errors = np.abs(chances - present) * counted
-        return [
+        overall = Measured(class_outcomes(logits[:, columns], torch.from_numpy(truth), groups))
+        overall["macro_f1"] = _mean_f1(scores)
+        overall["calibration_error"] = calibration_error(chances[counted], present[counted])
+        errors = np.abs(chances - present) * (said != present)
+        return overall, [
             (row, *((names[c], "") if present[row, c] else ("", names[c])), float(errors[row, c]))
             for row, c in enumerate(errors.argmax(1))
-            if errors[row, c] > 0.5
+            if errors[row, c] > 0
         ]
 
 

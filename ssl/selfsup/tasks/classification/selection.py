@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,43 +13,56 @@ import torch
 from torch import Tensor
 
 from selfsup.console import logger, progress, warn_once
-from selfsup.data.dataset import HELD_OUT
+from selfsup.data.dataset import LABELS
+from selfsup.data.identity import image_keys, keys_of
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.opening import open_dataset
 from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings, unopened
+from selfsup.data.splits import held_out_parts
 from selfsup.errors import SelfsupError
+from selfsup.storage.seen import Seen, as_keys, contains
 from selfsup.tasks.classification.cover import Reduction, closeness, cover, uncertainty
-from selfsup.tasks.classification.pool_features import PoolFeatures, places_in
+from selfsup.tasks.classification.pool_features import PoolFeatures
 
 _IDENTICAL = 1 - 1e-5  # a cosine
 
 
-def choose(source: PoolFeatures, count: int, labelled: Any, settings: DataSettings) -> ImageSet:
-    """Up to `count` images of the pool, best first, that add most to those of `labelled`."""
+def choose(
+    source: PoolFeatures,
+    count: int,
+    labelled: Any,
+    settings: DataSettings,
+    weigh: Callable[[ImageSet], Tensor] | None = None,
+) -> ImageSet:
+    """Up to `count` images of the pool, best first, that add most to those of `labelled`.
+
+    `weigh` says how unsure a model is of each image. Without it, a probe on the labels does.
+    """
     done, held = _open_labelled(labelled, settings)
     pool, features = source.pool()
-    if held := held + _held_out_of(source.images, settings):
-        # Remove them first: a held-out image that is merely skipped would still cover others.
-        paths = list(map(pool.path, range(len(pool))))
-        rows = np.setdiff1d(np.arange(len(pool)), places_in(Chain(held), paths))
-        if not len(rows):
-            raise SelfsupError("No image is left to label: all are in a val or test split.")
-        if len(rows) < len(pool):
-            logger.info(f"Leaving out {len(pool) - len(rows):,} images of a val or test split.")
-            pool, features = pool.subset(rows), features[rows]
+    keys = as_keys(keys_of(*held, *_held_out_of(source.images, settings)), source.seen.held)
+    # Remove them first: a held-out image that is merely skipped would still cover others.
+    if (is_held := source.held_out(pool, keys)).all():
+        raise SelfsupError("No image is left to label: all are in a val or test split.")
+    if is_held.any():
+        logger.info(f"Leaving out {is_held.sum():,} images of a val or test split.")
+        pool, features = pool.subset(np.flatnonzero(~is_held)), features[~is_held]
+    if done is None and weigh is not None:
+        done = _annotated_before(pool, source.seen)
     reduce = Reduction(features)
     points = reduce(features)
-    known, weights = points[:0], None
+    known, weights, way = points[:0], None, "that are least like them"
+    if weigh is not None:
+        weights, way = weigh(pool), "that the model is unsure of"
     if done is not None:
         done, their_features = source.of(done)
         known = reduce(their_features)
-        weights = None if done.labels is None else uncertainty(points, known, done.labels)
-        way = "that are least like them" if weights is None else "that a probe is unsure of"
+        if weigh is None and done.labels is not None:
+            weights = uncertainty(points, known, done.labels)
+            way = way if weights is None else "that a probe is unsure of"
         logger.info(f"Going on from {len(done):,} images, to pick ones {way}.")
-    taken = {
-        os.path.realpath(part.path(i)) for part in (done, *held) if part for i in range(len(part))
-    }
+    taken = set(map(os.path.realpath, done.paths() if done else ()))
     free = (
         row
         for row in _order(points, known, weights)
@@ -83,20 +96,32 @@ def _open_labelled(source: Any, settings: DataSettings) -> tuple[ImageSet | None
     if source is None:
         return None, []
     layout = open_dataset(source, settings)
-    held = [part for name, part in layout.splits.items() if name in HELD_OUT]
-    parts = [part for name, part in layout.splits.items() if name not in HELD_OUT]
+    layout = layout.original or layout
+    held_parts = held_out_parts(layout)
+    held = list(held_parts.values())
+    parts = [layout.splits[name] for name in layout.splits if name not in held_parts]
+    if layout.targets != LABELS:
+        annotated = [images for part in parts if len(images := part.annotated())]
+        return Chain(annotated) if annotated else None, held
     # Prefer the labelled part: the blank rows of a partly filled table can still be picked.
     return min(parts, key=lambda part: part.labels is None, default=None), held
 
 
 def _held_out_of(source: Any, settings: DataSettings) -> list[ImageSet]:
     """The val and test splits of a set that has others too."""
-    splits: Mapping[str, ImageSet] = {}
-    is_path = isinstance(unopened(source), str)
-    with contextlib.suppress(SelfsupError):  # a pool needs no layout that could be trained on
-        splits = open_dataset(source, settings).splits if is_path else {}
-    held = [part for name, part in splits.items() if name in HELD_OUT]
-    return held if len(held) < len(splits) else []
+    if isinstance(unopened(source), str):
+        with contextlib.suppress(SelfsupError):  # a pool needs no layout that could be trained on
+            dataset = open_dataset(source, settings, None)
+            if len(held := held_out_parts(dataset)) < len(dataset.splits):
+                return list(held.values())
+    return []
+
+
+def _annotated_before(pool: ImageSet, seen: Seen) -> ImageSet | None:
+    """The images whose annotations a model has seen, unless that would leave none to pick."""
+    keys = as_keys(seen.learned, seen.chose)
+    rows = np.flatnonzero(contains(keys, image_keys(pool))) if len(keys) else ()
+    return pool.subset(rows) if 0 < len(rows) < len(pool) else None
 
 
 def _is_readable(pool: ImageSet, row: int) -> bool:

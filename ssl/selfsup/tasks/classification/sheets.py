@@ -14,6 +14,7 @@ from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.storage.atomic import atomic_path
 
 _SIDE, _GAP, _LINE = 144, 6, 13
+_SHOWN_SIDE = 320
 _MATRIX_CLASSES = 30
 
 
@@ -26,12 +27,27 @@ def thumbnail(images: ImageSet, index: int, side: int) -> np.ndarray:
     return np.asarray(ImageOps.pad(picture, (side, side), color="white"))
 
 
-def write_sheet(images: ImageSet, captions: Sequence[str], out: Path) -> Path:
-    """The images in reading order, each above its caption, in the format of `out`'s ending."""
+def _font(size: int) -> ImageFont.FreeTypeFont:
     from matplotlib.font_manager import findfont
 
-    font = ImageFont.truetype(findfont("DejaVu Sans"), 10)
-    columns = min(len(images), 10)
+    return ImageFont.truetype(findfont("DejaVu Sans"), size)
+
+
+def captioned(picture: np.ndarray, lines: Sequence[str]) -> Image.Image:
+    """An RGB picture at a size that suits a screen, above some lines of text."""
+    shown = ImageOps.contain(Image.fromarray(picture), (_SHOWN_SIDE, _SHOWN_SIDE))
+    canvas = Image.new("RGB", (_SHOWN_SIDE, shown.height + 20 * len(lines) + _GAP), "white")
+    canvas.paste(shown)
+    pen = ImageDraw.Draw(canvas)
+    for row, line in enumerate(lines):
+        text = line.encode(errors="replace").decode()
+        pen.text((0, shown.height + 20 * row + 3), text, "black", _font(15))
+    return canvas
+
+
+def write_sheet(images: ImageSet, captions: Sequence[str], out: Path) -> Path:
+    """The images in reading order, each above its caption, in the format of `out`'s ending."""
+    font, columns = _font(10), min(len(images), 10)
     width = _SIDE + _GAP
     height = width + _LINE * max(caption.count("\n") + 1 for caption in captions)
     sheet = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "white")

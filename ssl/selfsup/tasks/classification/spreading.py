@@ -31,25 +31,11 @@ def neighbours(features: Tensor, count: int) -> Neighbours:
     return Neighbours(cosines.gather(1, others), rows.gather(1, others))
 
 
-def probe_probabilities(features: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Class probabilities from a probe on the first rows, whose `labels` are known.
-
-    The features are centred on the whole pool and given length 1, so one cost suits all weights.
-    """
-    from sklearn.linear_model import LogisticRegression
-
-    points = F.normalize(features - features.mean(0)).numpy()
-    probe = LogisticRegression(C=30, max_iter=300).fit(points[: len(labels)], labels.numpy())
-    predicted = torch.zeros(len(points), classes)
-    predicted[:, probe.classes_] = torch.from_numpy(probe.predict_proba(points)).float()
-    return predicted
-
-
 def spread(graph: Neighbours, predicted: Tensor, labels: Tensor, reach: float) -> Tensor:
     """(N, classes) probabilities: Zhou et al.'s Z = reach S Z + (1 - reach) Y, by iteration.
 
     Args:
-        labels: Those of the first rows, which keep them.
+        labels: Those of the first rows, which keep them. A row with -1 counts as unlabelled.
     """
     count, width = graph.rows.shape
     strengths = graph.cosines.clamp_min(0).pow(3).flatten().numpy()
@@ -58,11 +44,12 @@ def spread(graph: Neighbours, predicted: Tensor, labels: Tensor, reach: float) -
     edges = edges + edges.T
     scale = sparse.diags(1 / np.sqrt(np.asarray(edges.sum(1))[:, 0] + 1e-9))
     edges = scale @ edges @ scale
-    known = F.one_hot(labels, predicted.shape[1]).float()
-    sources = values = torch.cat([_SOURCE * known, predicted[len(labels) :]]).numpy()
+    rows = (labels >= 0).nonzero()[:, 0]
+    known = F.one_hot(labels[rows], predicted.shape[1]).float()
+    sources = values = predicted.index_copy(0, rows, _SOURCE * known).numpy()
     for _ in range(_STEPS):
         values = reach * (edges @ values) + (1 - reach) * sources
-    return torch.cat([known, F.normalize(torch.from_numpy(values[len(labels) :]).float(), p=1)])
+    return F.normalize(torch.from_numpy(values).float(), p=1).index_copy(0, rows, known)
 
 
 def surest(probabilities: Tensor, share: float) -> Tensor:

@@ -12,12 +12,11 @@ from torch import Tensor
 from selfsup.data.images import Chain, ImageSet
 from selfsup.data.settings import DataSettings
 from selfsup.errors import SelfsupError
-from selfsup.tasks.classification.calibration import fit_temperature
+from selfsup.evaluation.linear import LinearProbe
 from selfsup.tasks.classification.heads import fit_head
 from selfsup.tasks.classification.spreading import neighbours
 from selfsup.tasks.features.embedding import finite, forward_all
 
-_FOLDS = 5
 _UNLIKELY = 0.1  # a label is suspect below this share of the likeliest one's probability
 _NEIGHBOURS = 10
 _FEWEST = 5  # images of a class. With fewer, a right label looks as strange as a wrong one
@@ -55,8 +54,8 @@ def suspects(
     """(row, given class, likely class, that one's probability), the surest first."""
     if len(labels) < 2 * _FEWEST:
         return []
-    logits = out_of_fold(features, labels, classes)
-    logits /= fit_temperature(logits, labels)
+    probe = LinearProbe(balanced=False)  # a common label is more often the right one
+    logits = fit_head(features, labels, classes, probe=probe, every_row=True).unseen.logits
     around = labels[neighbours(features, _NEIGHBOURS).rows]
     found: list[tuple[int, int | None, int | None, float]] = []
     if labels.ndim == 1:
@@ -76,16 +75,3 @@ def suspects(
             given, wanted = (tag, None) if labels[row, tag] else (None, tag)
             found.append((row, given, wanted, float(against[row, tag])))
     return sorted(found, key=lambda suspect: -suspect[3])
-
-
-def out_of_fold(features: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """Each row's logits from a head that was fitted without it."""
-    order = torch.from_numpy(np.random.default_rng(0).permutation(len(labels)))
-    if labels.ndim == 1:  # spread each class evenly over the folds
-        order = order[labels[order].argsort(stable=True)]
-    folds = order.argsort() % _FOLDS
-    logits, cost = torch.empty(len(labels), classes), None
-    for fold in range(_FOLDS):
-        head = fit_head(features[folds != fold], labels[folds != fold], classes, cost)
-        logits[folds == fold], cost = head(features[folds == fold]), head.cost
-    return logits
