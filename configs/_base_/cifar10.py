@@ -2,7 +2,7 @@
 # views are SimSiam's.
 _base_ = ["runtime.py"]
 
-data = dict(source="cifar10", image_size=32)
+data = dict(source="cifar10", image_size=32, watch_test=True)
 model = dict(backbone=dict(type="resnet18_small"))
 train_dataloader = dict(
     batch_size=512,

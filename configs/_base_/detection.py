@@ -5,7 +5,15 @@ _base_ = ["runtime.py"]
 data = dict(image_size=512)
 train_dataloader = dict(
     max_batch_size=4,
-    dataset=dict(type="DetectionDataset", scales=(0.8, 1.0), flip=0.5),
+    dataset=dict(
+        type="DetectionDataset",
+        scales=(0.7, 1.2),
+        flip=0.5,
+        jitter=0.2,
+        colour=0.2,
+        mix=0.3,
+        balance=0.7,
+    ),
 )
 train_cfg = dict(max_epochs=10)
 
@@ -17,5 +25,11 @@ auto_scale_lr = dict(base_batch_size=4, rule="sqrt")
 param_scheduler = [dict(type="WarmupCosine", warmup=0.08)]
 
 custom_hooks = [
-    dict(type="ValidateHook", evaluators=[dict(type="CocoMAP")], monitor="bbox_mAP", initial=False)
+    dict(
+        type="ValidateHook",
+        evaluators=[dict(type="CocoMAP")],
+        interval=None,
+        monitor="bbox_mAP",
+        initial=False,
+    )
 ]

@@ -4,7 +4,7 @@ _base_ = ["runtime.py"]
 
 _view = dict(type="View", interpolation="bicubic", jitter=(0.4, 0.4, 0.2, 0.1))
 
-data = dict(image_size=224)
+data = dict(image_size=224, crop_ratio=0.875)
 model = dict(backbone=dict(type="resnet50"))
 train_dataloader = dict(
     dataset=dict(

@@ -25,11 +25,12 @@ backbone = None
 weights = None
 adapt = None  # which part of pretrained weights trains: docs/adapting.md
 views = None  # the preset of augmentations for a kind of image: docs/views.md
+pseudo_labels = dict()  # --pool and --teacher of a detector or a segmenter: docs/pool.md
 work_dir = None
 device = None
 randomness = dict(seed=0, deterministic=False)
-# enable=None is bfloat16 on a GPU that has it, and fp32 anywhere else.
-amp = dict(enable=None, dtype=None, keep_fp32=[], tf32=True)
+# bfloat16 on a GPU or a CPU that has it, and fp32 anywhere else.
+amp = dict(enable="bfloat16", dtype=None, keep_fp32=[], tf32=True)
 strategy = None  # how several processes share the model: ddp (the default), fsdp or hsdp
 activation_checkpointing = False
 sync_bn = False

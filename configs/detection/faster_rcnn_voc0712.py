@@ -4,6 +4,7 @@
 _base_ = ["../_base_/detection_standard.py"]
 
 model = dict(type="FasterRCNN", backbone=dict(_delete_=True, type="resnet50"))
+data = dict(watch_test=True)
 sync_bn = True
 train_dataloader = dict(dataset=dict(scales=(0.6, 1.0)))
 train_cfg = dict(max_epochs=23)

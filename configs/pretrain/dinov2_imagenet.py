@@ -21,6 +21,7 @@ train_dataloader = dict(
         ]
     ),
 )
+train_cfg = dict(max_epochs=200)  # 125,000 steps: the authors' 100 epochs have 1,250 steps each
 optim_wrapper = dict(
     optimizer=dict(lr=4e-3), paramwise_cfg=dict(custom_keys=dict(patch_embed=dict(lr_mult=0.2)))
 )

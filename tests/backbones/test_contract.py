@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from selfsup.backbones.positions import resize_positions
+from selfsup.backbones.resnet import _pooled
 from selfsup.backbones.small_maps import SmallMapConv2d, skip_padding
 from selfsup.errors import SelfsupError
 from selfsup.models.build import FAMILIES, backbone_spec, build_backbone
@@ -35,6 +36,7 @@ SMALL = {
 
 @pytest.fixture(scope="module", params=SMALL)
 def small(request, disturb):
+    torch.manual_seed(0)  # or its weights would depend on the tests that ran before
     return disturb(build_backbone(SMALL[request.param]))
 
 
@@ -96,6 +98,32 @@ def test_skipping_padding_changes_no_value_or_gradient(height, width, stride, bi
         for conv in (fast, plain)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
+
+
+@given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 2), st.booleans())
+def test_few_cells_in_bfloat16_give_the_convolutions_gradients(height, width, stride, bias):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(64, 5, 3, stride, 1, bias=bias)
+    skip_padding(fast := copy.deepcopy(plain))
+    x = torch.randn(2, 64, height, width, requires_grad=True)
+    with torch.autocast("cpu"):
+        found = fast(x)
+    assert "Convolution" not in found.grad_fn.name()
+    ours, theirs = (
+        (y.float(), *torch.autograd.grad(y.float().square().sum(), [x, *conv.parameters()]))
+        for y, conv in ((found, fast), (plain(x), plain))
+    )
+    for own, expected in zip(ours, theirs):
+        torch.testing.assert_close(own, expected, atol=0.03 * expected.abs().max().item(), rtol=0)
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.booleans())
+def test_pooling_without_indices_is_torchs(height, width, channels_last):
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x = torch.randn(2, 3, height, width).contiguous(memory_format=layout)
+    expected = F.max_pool2d(x, 3, 2, 1)
+    assert torch.equal(found := _pooled(x), expected)
+    assert found.is_contiguous(memory_format=layout)
 
 
 def test_a_norm_before_its_convolution_is_not_folded(disturb, images):

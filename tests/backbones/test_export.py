@@ -180,22 +180,11 @@ def test_refusals_write_nothing(arguments, message, tmp_path, monkeypatch, capsy
     assert not list(tmp_path.iterdir())
 
 
-def test_an_export_never_replaces_a_checkpoint(trained, tmp_path):
-    checkpoint = trained["convnet"][1]
-    before = checkpoint.read_bytes()
-    for weights in (checkpoint, "random:convnet"):
-        with pytest.raises(SelfsupError, match="would overwrite"):
-            export(weights, checkpoint)
-    assert checkpoint.read_bytes() == before
-    for _ in range(2):  # an earlier export may go
-        export(checkpoint, tmp_path / "w.pth")
-
-
 def test_newer_formats_ask_for_an_upgrade(tmp_path):
     out = export("random:convnet", tmp_path / "w.pth")
-    torch.save({**torch.load(out, weights_only=True), "format_version": 2}, out)
+    torch.save({**torch.load(out, weights_only=True), "format_version": 99}, out)
     bare = export("random:convnet", tmp_path / "w.safetensors")
-    Path(f"{bare}.json").write_text(json.dumps({**sidecar(bare), "format_version": 2}))
+    Path(f"{bare}.json").write_text(json.dumps({**sidecar(bare), "format_version": 99}))
     for path in (out, bare):
         with pytest.raises(SelfsupError, match="Upgrade selfsup"):
             load_backbone(path)

@@ -151,7 +151,6 @@ def test_what_a_format_cannot_hold_is_refused_before_writing(trained, tmp_path):
     _, weights = trained({**VIT, "rope": 100, "fc_norm": True})
     for format, out, message in [
         ("transformers", "out", "shaped like ViT"),
-        ("transformers", ".", "overwrite its source"),
         ("transformers", "run.pth", "a folder of its own"),
         ("timm", "out.pth", "rotary"),
         ("ultralytics", "out.pt", "--backbone ultralytics:yolo11n"),

@@ -16,6 +16,7 @@ from tests.detection_sets import TINY_BACKBONE
 
 SMALL_RCNN = dict(hidden=16, proposals=(20, 10), sampled=8, score_threshold=0.0)
 KINDS = {
+    "LightDetector": dict(score_threshold=0.0),
     "FCOS": dict(head_convs=1, score_threshold=0.0),
     "RetinaNet": dict(head_convs=1, score_threshold=0.0),
     "FasterRCNN": SMALL_RCNN,
@@ -123,7 +124,7 @@ def test_recipes_build(name):
     check(config)
     with torch.device("meta"):
         model = MODELS.build({**config["model"], "classes": ["a"]})
-    assert config["data"]["image_size"] >= 512
+    assert name in ("detr", "detect") or config["data"]["image_size"] >= 512
     assert model.has_masks == config["train_dataloader"]["dataset"].get("masks", False)
 
 
@@ -132,3 +133,10 @@ def test_mistakes():
         build("FCOS", strides=(8, 32))
     with pytest.raises(SelfsupError, match="masks=True"):
         build("MaskRCNN")(batch(1)["inputs"], [dict(boxes=torch.ones(0, 4))], mode="loss")
+
+
+def test_a_backbone_learns_only_after_its_thaw():
+    model = build("LightDetector", thaw=0.5)
+    for model.progress in (0.4, 0.5):
+        model(**batch(2, 1), mode="loss")["loss"].backward()
+        assert {p.grad is None for p in model.backbone.parameters()} == {model.progress < 0.5}

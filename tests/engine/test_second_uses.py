@@ -73,10 +73,11 @@ def test_a_classifier_is_not_trained_on_a_pool_that_shares_one_class(splits, tmp
     pool, labelled = write_classes(tmp_path / "pool", (8, 8)), tmp_path / "labelled"
     (pool / "class1").rename(pool / "other")
     shutil.copytree(splits / "train", labelled / "train")
-    shutil.copytree(splits / "val", labelled / "test")
-    for data, images, query in ((pool, 48, "test"), (splits / "val", 12, "test")):
+    shutil.copytree(splits / "val", labelled / "val")
+    other = write_classes(tmp_path / "other", (4, 4, 4), seed=2)
+    for data, images in ((pool, 48), (other, 12)):
         chosen = supervised_splits(DataSettings(source=str(data), val_source=str(labelled)))
-        assert (len(chosen.bank), chosen.query_split) == (images, query)
+        assert (len(chosen.bank), chosen.query_split) == (images, "val")
     same = supervised_splits(DataSettings(source=str(pool), val_source=str(pool)))
     assert (len(same.bank), len(same.queries)) == (14, 2)
 

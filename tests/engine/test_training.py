@@ -132,6 +132,8 @@ def test_amp_keeps_chosen_parts_in_fp32(splits, tmp_path):
     [
         ("auto", True, torch.bfloat16, False),
         ("auto", False, torch.float32, False),
+        ("bfloat16", True, torch.bfloat16, False),
+        ("bfloat16", False, torch.float32, False),
         (True, True, torch.bfloat16, False),
         (True, False, torch.bfloat16, True),
     ],
@@ -139,6 +141,7 @@ def test_amp_keeps_chosen_parts_in_fp32(splits, tmp_path):
 def test_amp_follows_the_cpu(
     splits, tmp_path, monkeypatch, capsys, enable, instructions, dtype, warned
 ):
+    monkeypatch.delenv("SELFSUP_BFLOAT16")
     monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
     seen = []
@@ -172,7 +175,7 @@ def test_console_and_run_folder(splits, tmp_path, capsys):
         assert part in line
     assert line in (tmp_path / "train.log").read_text()
     checkpoint = last_checkpoint(tmp_path)
-    assert checkpoint["format_version"] == 1 and checkpoint["model"]["type"] == "SimCLR"
+    assert checkpoint["format_version"] == 2 and checkpoint["model"]["type"] == "SimCLR"
     from selfsup import train
 
     assert_same_state(tmp_path, train(tmp_path / "config.py", work_dir=tmp_path / "again"))

@@ -111,3 +111,19 @@ def test_large_images_are_shrunk_only_if_masks_lose_nothing(tmp_path, stripe, sc
         save(tmp_path / "images" / f"{name}.png", mask * 200)
         save(tmp_path / "masks" / f"{name}.png", mask)
     assert SegmentationDataset(data=DataSettings(str(tmp_path), image_size=64)).scale == scale
+
+
+def test_balanced_crops_show_a_rare_class_often(tmp_path):
+    mask = np.zeros((256, 256), np.uint8)
+    mask[200:216, 30:46] = 1
+    for split, shade in (("train", 0), ("val", 9)):
+        save(tmp_path / split / "images" / "a.png", COLOURS[mask].astype(np.uint8) + shade)
+        save(tmp_path / split / "masks" / "a.png", mask)
+
+    def share_with_it(balance):
+        data = DataSettings(str(tmp_path), image_size=32)
+        crops = SegmentationDataset(data=data, scale=1, balance=balance)
+        return (crops.batch(range(400), Moment())["labels"] == 1).flatten(1).any(1).float().mean()
+
+    assert share_with_it(0) < 0.08
+    assert share_with_it(0.5) == pytest.approx(0.5 * 0.5, abs=0.08)  # one class in two

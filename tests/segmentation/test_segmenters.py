@@ -61,7 +61,7 @@ def test_the_report_shows_true_and_predicted_masks(segmenter):
 
 
 def test_predict_overwrites_no_true_masks_and_no_namesakes(segmenter, shapes, tmp_path):
-    with pytest.raises(SelfsupError, match="did not write"):
+    with pytest.raises(SelfsupError, match="Will not overwrite"):
         predict(segmenter, shapes / "val/images", shapes / "val")
     for name in ("a.png", "a.jpg"):
         save(tmp_path / name, scene(0)[0])

@@ -9,15 +9,17 @@ from selfsup.data.dataset import BOXES, LABELS
 from selfsup.data.images import ArraySet
 from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings
+from selfsup.data.targets.boxes import Boxes, LabelledImage
 from selfsup.data.targets.detections import Detections
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.build import build_evaluators
 from selfsup.registry import MODELS
 from selfsup.storage.preprocessing import Preprocessing
 from selfsup.tasks.description import Description
+from selfsup.tasks.detection.mistakes import side_by_side
 from selfsup.tasks.detection.task import DetectionTask
 from selfsup.tasks.features.task import FeatureTask
-from selfsup.tasks.inference import Prediction, infer
+from selfsup.tasks.inference import infer
 from selfsup.tasks.scored_split import ScoredSplit
 from selfsup.tasks.validation import TaskPass
 from tests.detection_sets import TINY_BACKBONE, scenes, write_coco
@@ -51,7 +53,6 @@ def test_split_all_is_the_only_labelled_split(tmp_path):
 def test_split_all_includes_the_run_s_hold_out(tmp_path):
     write_coco(tmp_path / "annotations/instances_train.json", tmp_path / "train", scenes(10))
     choice = ScoredSplit(tmp_path, "all")
-    choice.held_out = True
     assert len(choice.scored(open_dataset(tmp_path, choice.settings, BOXES))[0]) == 10
 
 
@@ -84,7 +85,8 @@ def test_validation_finds_what_evaluate_finds():
 
 
 def test_a_report_s_boxes_fit_a_narrow_picture():
-    task, images = DetectionTask(), ArraySet(np.zeros((1, 30, 4000, 3), np.uint8))
+    truth = Boxes([LabelledImage.of("a.png", 0, (4000, 30), [])], ("ant",), (1,))
     found = Detections(np.array([[0.0, 0, 4000, 30]]), np.ones(1), np.zeros(1, np.int64))
-    shown = task.example(task.describe(detector()), images, Prediction(0, images.load(0), found))
-    np.testing.assert_allclose(shown.boxes, [[0, 0, *shown.pixels.shape[1::-1]]])
+    shown = side_by_side(np.zeros((30, 4000, 3), np.uint8), truth, 0, found, ("ant",))
+    height, width = shown.pixels.shape[:2]
+    np.testing.assert_allclose(shown.boxes, [[width - 320, 0, width, height]])

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.storage.seen import Seen
 
 Stage = list[nn.Module | nn.Parameter]
 
@@ -26,6 +27,7 @@ class Backbone(nn.Module):
         in_channels: Channels of an image. Set by `build_backbone`.
         spec: The plain config that rebuilds this backbone. Set by `build_backbone`.
         preprocessing: What its weights expect. Set by `load_backbone`.
+        seen_images: What its weights learned from. Set by `load_backbone`.
         has_tokens: Whether this is a ViT, with all that `TokenBackbone` describes.
     """
 
@@ -35,6 +37,7 @@ class Backbone(nn.Module):
     in_channels: int = 3
     spec: dict[str, Any]
     preprocessing: Preprocessing = Preprocessing()
+    seen_images: Seen = Seen()
     has_tokens: bool = False
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:

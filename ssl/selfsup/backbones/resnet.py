@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from selfsup.backbones.base import Backbone, Stage
-from selfsup.backbones.small_maps import skip_padding
+from selfsup.backbones.small_maps import runs_eagerly_on_cpu, skip_padding
 from selfsup.errors import SelfsupError
 from selfsup.registry import BACKBONES
 
@@ -79,7 +80,11 @@ class ResNet(Backbone):
         self.out_features = self.channels[-1]
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
-        x = self.maxpool(self.relu(self.bn1(self.conv1(images))))
+        x = self.bn1(self.conv1(images))
+        if self.stem == "standard" and runs_eagerly_on_cpu(x) and not x.requires_grad:
+            x = self.relu(_pooled(x))
+        else:
+            x = self.maxpool(self.relu(x))
         maps = []
         for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
             x = layer(x)
@@ -88,6 +93,16 @@ class ResNet(Backbone):
 
     def stages(self) -> list[Stage]:
         return [[self.conv1, self.bn1], [self.layer1], [self.layer2], [self.layer3], [self.layer4]]
+
+
+def _pooled(x: Tensor) -> Tensor:
+    """The stem's max-pooling, one axis after the other. torch's also finds indices, and is slow."""
+    for _ in range(2):
+        x, between = x[:, :, ::2].clone(), x[:, :, 1::2]
+        for rows in (x[:, :, : between.shape[2]], x[:, :, 1:]):
+            torch.maximum(rows, between[:, :, : rows.shape[2]], out=rows)
+        x = x.transpose(2, 3)
+    return x
 
 
 for _name in VARIANTS:

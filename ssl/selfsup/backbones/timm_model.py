@@ -94,6 +94,8 @@ class TimmModel(TokenBackbone):
         size = options.get("img_size") or config.get("input_size", (3, 224, 224))[1:]
         self.size = (size, size) if isinstance(size, int) else tuple(size)
         self.fixed_size = bool(config.get("fixed_input_size"))
+        resizable = self.options.keys() & {"dynamic_img_size", "strict_img_size"}
+        self.takes_one_size = self.fixed_size and not resizable
         self._norm = "hiera" not in name  # Hiera raises an error on norm=True
         with torch.no_grad():  # timm's tables of shapes are incomplete, so run the model
             blank = torch.zeros(1, in_channels, *self.size)

@@ -18,6 +18,8 @@ from selfsup.registry import check_arguments
 # Adam moves a weight by about the learning rate, however large the weight is. The recipes' rates
 # suit weights of this size. Those of public checkpoints range from 0.01 to 0.25.
 _TYPICAL_WEIGHT = 0.2
+_LARGE = 1.5  # images count as large from this many times `adapt.small_views`
+_SPARING_SHARE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Adapt:
     fixed_norm: bool = True
     keep_start: float = 0.0
     stem: bool | None = None
+    small_views: int | None = None
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -45,15 +48,16 @@ class Adapt:
             ("keep_start", is_number(self.keep_start, 0, 0.99), "a number from 0 to below 1"),
             ("fixed_norm", self.fixed_norm in (True, False), "True or False"),
             ("stem", self.stem in (True, False, None), "True, False or None"),
+            ("small_views", is_number(self.small_views or 1, 1), "a number of pixels or None"),
         ):
             if not valid:
                 raise SelfsupError(f"adapt.{key} must be {wanted}, not {getattr(self, key)!r}.")
 
-    def training_keys(self, backbone: Backbone) -> dict[str, Any]:
-        """The keys to add to the backbone's spec."""
+    def training_keys(self, backbone: Backbone, sparing: bool = False) -> dict[str, Any]:
+        """The keys to add to the backbone's spec. For `sparing`, see `spare_the_cpu`."""
         places = list(_weighted_stages(backbone))
         # A ViT gains far less if half of its blocks learn: see docs/adapting.md.
-        share = self.share or (0.25 if backbone.has_tokens else 0.5)
+        share = self.share or (_SPARING_SHARE if sparing or backbone.has_tokens else 0.5)
         trained = max(1, round(share * (len(places) - 1)))
         frozen = 0 if self.share == 1 or trained >= len(places) else places[-trained]
         return {"frozen_stages": frozen, "norm_eval": self.fixed_norm}
@@ -63,6 +67,20 @@ def _weighted_stages(backbone: Backbone) -> dict[int, list[nn.Parameter]]:
     """The parameters by stage index, leaving out stages that have none."""
     stages = enumerate(map(parameters_of, backbone.stages()))
     return {place: parameters for place, parameters in stages if parameters}
+
+
+def spare_the_cpu(config: dict[str, Any], image_size: int) -> bool:
+    """Let the views of large images start small. Returns whether fewer stages should learn, too.
+
+    A CPU would otherwise take so few steps that the new head's first gradients only do harm.
+    """
+    side, dataset = Adapt.of(config["adapt"]).small_views, config["train_dataloader"]["dataset"]
+    if not side or image_size < _LARGE * side:
+        return False
+    views = dataset.get("views") or ()
+    if all(isinstance(view, Mapping) and view.get("type") == "View" for view in views):
+        dataset.setdefault("progressive", round(side / image_size, 3))
+    return True
 
 
 def settle(config: dict[str, Any], backbone: Backbone, start_channels: int | None) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from selfsup.console import warn_once
 from selfsup.errors import SelfsupError, suggest
-from selfsup.ops.precision import Precision
+from selfsup.ops.precision import Precision, exempt_from_autocast, has_bfloat16
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -18,20 +18,17 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 def _computes_in_16_bits(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 7
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if torch.cpu._is_avx512_supported():  # oneDNN counts its emulation there as support
-        return torch.cpu._is_avx512_bf16_supported()
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return has_bfloat16(device)
 
 
 def uses_amp(enable: bool | str | None, device: torch.device) -> bool:
     """Whether `amp.enable` turns mixed precision on for `device`.
 
-    None is on for GPUs with bfloat16, and 'auto' wherever the hardware has 16-bit floats.
+    'bfloat16' is on wherever the hardware has that type, None only on such GPUs, and 'auto'
+    wherever it has any 16-bit floats.
     """
-    if enable is None:
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    if enable in ("bfloat16", None):
+        return has_bfloat16(device) and (enable is not None or device.type == "cuda")
     if enable == "auto":
         return _computes_in_16_bits(device)
     if enable and device.type == "cpu" and not _computes_in_16_bits(device):
@@ -61,30 +58,12 @@ def choose_precision(amp: Mapping[str, Any], device: torch.device) -> Precision:
     return Precision(device.type, dtype, tf32)
 
 
-def _widen(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.float()
-    return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
-
-
-def keep_in_fp32(model: nn.Module, names: Sequence[str], device: torch.device) -> None:
+def keep_in_fp32(model: nn.Module, names: Sequence[str]) -> None:
     """Run the submodules whose dotted names end in one of `names` without autocast."""
-    suspended: list[torch.autocast] = []
-
-    def enter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        suspended.append(torch.autocast(device.type, enabled=False))
-        suspended[-1].__enter__()
-        return _widen(arguments)
-
-    def leave(*_: Any) -> None:
-        suspended.pop().__exit__(None, None, None)
-
     modules = dict(model.named_modules())
     for name in [names] if isinstance(names, str) else names:
         chosen = [part for path, part in modules.items() if f".{path}".endswith(f".{name}")]
         if not chosen:
             raise SelfsupError(f"amp.keep_fp32 names no module '{name}'. {suggest(name, modules)}")
         # Hook the children too: calling a backbone's `feature_maps` bypasses its own hooks.
-        for module in {inner for part in chosen for inner in part.modules()}:
-            module.register_forward_pre_hook(enter)
-            module.register_forward_hook(leave, always_call=True)
+        exempt_from_autocast({inner for part in chosen for inner in part.modules()})

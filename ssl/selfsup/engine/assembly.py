@@ -13,8 +13,8 @@ from selfsup.backbones.base import Backbone
 from selfsup.console import logger
 from selfsup.data.batches.base import BatchSet
 from selfsup.data.batches.loading import TrainLoader
-from selfsup.data.fingerprints import fingerprints, has_others
-from selfsup.data.formats import continuing
+from selfsup.data.dataset import LABELS
+from selfsup.data.opening import open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.views.dataset import ViewDataset
 from selfsup.engine import adapting
@@ -30,17 +30,29 @@ from selfsup.models.build import (
     is_vit,
 )
 from selfsup.models.channels import fit_channels
+from selfsup.models.input_scale import check_scale, continuing
+from selfsup.models.input_size import TrainedSize
 from selfsup.models.model import Model
 from selfsup.models.training_data import TrainingData
 from selfsup.ops import ranks
-from selfsup.ops.distributed import rank
 from selfsup.registry import BACKBONES, DATASETS, MODELS, argument_names
 from selfsup.storage.checkpoint import plain
 from selfsup.storage.flat import flatten
 from selfsup.storage.pixel_format import RGB
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.storage.seen import Seen
 from selfsup.tasks.base import task_of
+from selfsup.tasks.carrying import carry, shape_of, starting_head
+from selfsup.tasks.teaching.pool import add_pool
+from selfsup.tasks.teaching.settings import SECTION, Teaching
+from selfsup.weights.history import seen_by
 from selfsup.weights.load import load_backbone
+
+_TWO_SCALES = (
+    "Convert the validation images to the training images' units. If they are only darker or "
+    "brighter, state a data.value_range that holds both."
+)
+_SIZELESS = ("random:", "module:")
 
 
 @dataclasses.dataclass
@@ -49,14 +61,12 @@ class Parts:
 
     Attributes:
         description: The plain config that rebuilds `model` without any other file.
-        held_out: Fingerprints of any hold-out, on the process that writes checkpoints.
     """
 
     data: DataSettings
     loader: TrainLoader
     model: Model
     description: dict[str, Any]
-    held_out: list[str] | None
 
 
 @dataclasses.dataclass
@@ -65,6 +75,9 @@ class _Start:
     preprocessing: Preprocessing
     state: dict[str, torch.Tensor]
     training_keys: dict[str, Any]
+    sparing_keys: dict[str, Any]
+    size: TrainedSize
+    seen: Seen
 
 
 def assemble(
@@ -77,10 +90,17 @@ def assemble(
     start = None
     if config["weights"] is not None and checkpoint is None:
         start = ranks.from_first(lambda: _read_start(config))
+    head = None
+    if checkpoint is None:
+        head = ranks.from_first(lambda: starting_head(config["model"], config["weights"]))
+    inherited, others = ranks.from_first(lambda: _records(config, start, checkpoint))
     with ranks.together():
-        data = _settings(config, start, checkpoint)
+        data = _settings(config, start, checkpoint, inherited | others)
+        may_spare = start and start.sparing_keys and device.type == "cpu"
+        if start and may_spare and adapting.spare_the_cpu(config, data.image_size or 0):
+            start.training_keys = start.sparing_keys
         if checkpoint is None:
-            description = _describe(config, data, start)
+            description = _describe(config, data, start) | (shape_of(head) if head else {})
             build_backbone(description["backbone"])  # report a bad spec before caching images
         else:
             description = {**config["model"], **_saved_keys(checkpoint["model"], config["model"])}
@@ -89,13 +109,13 @@ def assemble(
             raise SelfsupError(
                 "train_dataloader.dataset must name a BatchSet, such as ViewDataset."
             )
+        add_pool(dataset, task_of(config["model"]), data, Teaching.of(config))
         loader = build_loader(config, dataset, data, device)
         wanted = argument_names(MODELS.lookup(description["type"])) or ()
         offered = {"dataset_size": len(dataset), **dataset.model_arguments()}
-        drawn = dataset.held_out if rank() == 0 else None
-        held_out = None if drawn is None else fingerprints(drawn)
+        own = dataset.seen if dataset.seen is not None else _usual_record(config, data)
         if checkpoint is not None:
-            _check_resumed_data(checkpoint, offered.get("classes"), held_out or [])
+            _check_resumed_data(checkpoint, offered.get("classes"))
         for key in offered.keys() & wanted:
             if description.get(key) is None:
                 description[key] = offered[key]
@@ -103,6 +123,10 @@ def assemble(
         model = MODELS.build(copy.deepcopy(description))
     if not isinstance(model, Model):
         raise SelfsupError(f"{type(model).__name__} must subclass selfsup.Model.")
+    model.seen_images, model.backbone.seen_images = (
+        inherited.after(own),
+        start.seen if start else Seen(),
+    )
     if isinstance(dataset, ViewDataset) and checkpoint is None:
         _check_small_views(model, dataset.maker.smallest_side())
     if not model.preprocessing.pixels.is_rgb:
@@ -115,6 +139,8 @@ def assemble(
         adapting.settle(config, model.backbone, start.preprocessing.channels if start else None)
     elif start is not None:
         logger.info(f"The backbone starts from {config['weights']}.")
+    if head is not None:
+        logger.info(carry(head, model, description))
     if type(model).initialize_from_data is not Model.initialize_from_data:
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         images = TrainingData(
@@ -129,7 +155,28 @@ def assemble(
         )
         model.initialize_from_data(images)
     description = plain({**description, "backbone": model.backbone.spec})
-    return Parts(data, loader, model, description, held_out)
+    return Parts(data, loader, model, description)
+
+
+def _records(
+    config: Mapping[str, Any], start: _Start | None, checkpoint: Mapping[str, Any] | None
+) -> tuple[Seen, Seen]:
+    """What the model has seen through its start, head and teacher, and what `unseen_by` has."""
+    others = seen_by(*DataSettings.from_config(config["data"]).unseen_by)
+    if checkpoint is not None:
+        own = dataclasses.replace(Seen.of_checkpoint(checkpoint, "the checkpoint"), resumed=True)
+        return own, Seen(learned=others.learned)
+    taught = seen_by(*map(config["model"].get, ("teacher", "head")))
+    taught |= seen_by(config[SECTION].get("teacher"))
+    return (start.seen if start else Seen()) | taught, others
+
+
+def _usual_record(config: Mapping[str, Any], data: DataSettings) -> Seen:
+    """For a user's own BatchSet: a model with a head learns the bank, and a backbone nothing."""
+    if not (task := task_of(config["model"])).has_head:
+        return Seen()
+    splits = task.splits(data)
+    return splits.record(*filter(None, [splits.bank]))
 
 
 def _warn_of_pooling(weights: str, start: _Start, model: Model) -> None:
@@ -161,8 +208,8 @@ def _check_small_views(model: Model, side: int) -> None:
         ) from error
 
 
-def _check_resumed_data(checkpoint: Mapping[str, Any], classes: Any, held_out: list[str]) -> None:
-    """Refuse changed classes, since labels index the class list, and warn of a new hold-out."""
+def _check_resumed_data(checkpoint: Mapping[str, Any], classes: Any) -> None:
+    """Refuse changed classes, since labels index the class list."""
     before = checkpoint["model"].get("classes")
     chosen = checkpoint["config"]["model"].get("classes") is not None
     if before and classes and not chosen and list(before) != list(classes):
@@ -171,11 +218,6 @@ def _check_resumed_data(checkpoint: Mapping[str, Any], classes: Any, held_out: l
         raise SelfsupError(
             f"Cannot resume, because the data's classes have changed ({how}). Restore them, or "
             "start a new run from the checkpoint with --weights."
-        )
-    if has_others(held_out, checkpoint.get("held_out") or held_out):
-        logger.warning(
-            "The images have changed, so the hold-out is drawn anew and may have images that "
-            "this run was trained on. Give the set a val split, or use --val-data."
         )
 
 
@@ -195,7 +237,10 @@ def _read_start(config: Mapping[str, Any]) -> _Start:
             "Leave --backbone out: the weights decide it."
         )
     keys = adapt.training_keys(backbone) if adapt.enable is True else {}
-    return _Start(architecture(backbone.spec), backbone.preprocessing, backbone.state_dict(), keys)
+    sparing = adapt.training_keys(backbone, True) if keys and not backbone.has_tokens else {}
+    spec, size = architecture(backbone.spec), TrainedSize.of(backbone)
+    state, seen = backbone.state_dict(), backbone.seen_images
+    return _Start(spec, backbone.preprocessing, state, keys, sparing, size, seen)
 
 
 def is_a(backbone: Backbone, name: str) -> bool:
@@ -210,22 +255,27 @@ def _shapes(module: torch.nn.Module) -> dict[str, torch.Size]:
 
 
 def _settings(
-    config: Mapping[str, Any], start: _Start | None, checkpoint: Mapping[str, Any] | None
+    config: Mapping[str, Any],
+    start: _Start | None,
+    checkpoint: Mapping[str, Any] | None,
+    seen: Seen,
 ) -> DataSettings:
-    data = DataSettings.from_config(config["data"])
-    known = None
+    data = DataSettings.from_config({**config["data"], "seen": seen})
+    task = task_of(config["model"])
     if checkpoint is not None:
         known = Preprocessing.from_dict(checkpoint["model"]["preprocessing"])
         data = dataclasses.replace(data, pixels=known.pixels)
-    elif start is not None and config["train_dataloader"]["dataset"].get("labelled"):
-        # A probe uses the image size that the backbone was trained at, if there is one.
-        sizeless = config["weights"].startswith(("random:", "module:"))
-        known = None if sizeless else start.preprocessing
-    if known is not None and data.image_size in (None, known.image_size):
-        crop_ratio = data.crop_ratio or known.crop_ratio
-        data = dataclasses.replace(data, image_size=known.image_size, crop_ratio=crop_ratio)
-    data = task_of(config["model"]).open_data(data, config["train_dataloader"]["dataset"])
-    data = dataclasses.replace(data, pixels=data.pixels or RGB)
+        if data.image_size in (None, known.image_size):
+            crop_ratio = data.crop_ratio or (None if known.whole_image else known.crop_ratio)
+            data = dataclasses.replace(data, image_size=known.image_size, crop_ratio=crop_ratio)
+    elif start and task.targets == LABELS and not config["weights"].startswith(_SIZELESS):
+        data = start.size.applied_to(task.opened(data))
+    data = task.open_data(data, config["train_dataloader"]["dataset"])
+    data = dataclasses.replace(data, pixels=(pixels := data.pixels or RGB))
+    if pixels.typical and checkpoint is None and data.value_range is None:
+        supervised = task.targets != LABELS or config["train_dataloader"]["dataset"].get("labelled")
+        splits = task.splits(data) if supervised else open_splits(data)
+        check_scale(pixels, splits.queries, _TWO_SCALES)
     return continuing(data, start.preprocessing.pixels) if start else data
 
 
@@ -260,14 +310,8 @@ def _describe(
     usual = getattr(BACKBONES.lookup(spec["type"]), "preprocessing", None) or Preprocessing()
     pretrained = start is not None and not config["weights"].startswith("random:")
     base = (start.preprocessing if start else usual).with_pixels(pixels, pretrained)
-    description["preprocessing"] = Preprocessing.from_dict(
-        {
-            **base.to_dict(),
-            **(description.get("preprocessing") or {}),
-            "image_size": data.image_size,
-            "crop_ratio": data.crop_ratio,
-        }
-    ).to_dict()
+    stated = Preprocessing.from_dict(base.to_dict() | (description.get("preprocessing") or {}))
+    description["preprocessing"] = stated.for_new_model(data.image_size, data.crop_ratio).to_dict()
     return description
 
 

@@ -69,7 +69,7 @@ class BaseRunner(mmengine.runner.Runner):
         self.seconds: dict[str, float] = collections.defaultdict(float)
         parts = assemble(config, device, checkpoint)
         self.data, self.module, self._description = parts.data, parts.model, parts.description
-        self.dataset, self._held_out = parts.loader.dataset, parts.held_out
+        self.dataset = parts.loader.dataset
         super().__init__(
             model=parts.model,
             work_dir=config["work_dir"],
@@ -118,7 +118,7 @@ class BaseRunner(mmengine.runner.Runner):
 
     def wrap_model(self, model_wrapper_cfg: Any, model: Any) -> Any:
         if self.precision.dtype is not None:
-            keep_in_fp32(model, self.config["amp"]["keep_fp32"], self.device)
+            keep_in_fp32(model, self.config["amp"]["keep_fp32"])
         try:
             self.strategy = self._strategy_type(model, self.config, self.device)
         except torch.OutOfMemoryError as error:

@@ -15,10 +15,13 @@ from mmengine.hooks import Hook
 
 from selfsup.console import duration, logger
 from selfsup.data.batches.loading import Request, TrainLoader
+from selfsup.engine.hooks.pool import PoolHook
 from selfsup.engine.runner import Runner
+from selfsup.engine.thawing import steps_within
 from selfsup.errors import SelfsupError
 from selfsup.ops import ranks
 from selfsup.ops.shards import local
+from selfsup.tasks.teaching.settings import labelling_limits
 
 # Shares of the budget.
 _TRIAL = 0.04  # for timing steps
@@ -28,6 +31,7 @@ _VALIDATIONS_WHEN_LATE = 0.03  # for those validations, even when the run is lat
 _LATE = 0.03  # this far behind plan, a run skips validations and checkpoints
 _CUT_OFF = 1.07  # where the command ends even with steps left
 
+_IN_BFLOAT16 = 0.6  # the time of a validation, over that in fp32
 _LONGEST_TRIAL = 30.0  # seconds
 _MAX_VALIDATIONS = 10
 _CHECKPOINTS = 4
@@ -72,28 +76,36 @@ class Budget(Hook):
     def _fit(self, runner: Runner) -> int:
         """The number of steps that fit. The first validation gives the cost of the later ones."""
         loop, seconds = runner.train_loop, runner.seconds
-        pace = _time_steps(runner, min(_TRIAL * self._seconds, _LONGEST_TRIAL))
+        costs = _time_steps(runner, min(_TRIAL * self._seconds, _LONGEST_TRIAL))
+        pace = _mean_over_run(costs)
         # Without a first validation to go by: a forward pass costs a sixth of a step on two views.
         one_pass = pace * loop.steps_per_epoch / 6 if runner.validators else 0.0
-        self._validation = seconds["validation"] or one_pass
+        timed = (hook.expected_seconds(runner) for hook in runner.validators)
+        self._validation = seconds["validation"] or sum(timed) or one_pass
+        planning = (hook.plan for hook in runner.hooks if isinstance(hook, PoolHook))
+        labelling = sum(plan(runner, self._seconds, self._validation) for plan in planning)
         checkpoint = 2 * seconds["checkpoints"]  # so far: the first weights, without an optimiser
         report = 2.0 + min(self._validation, 5.0) if runner.config["report"] else 0.0
         self._closing = self._validation + 2 * checkpoint + report
         start, end = self._elapsed(), _PLANNED_END * self._seconds - self._closing
         self._plan = start, end
 
-        each = self._validation + checkpoint / 2  # with best.pth
+        quicker = runner.device.type == "cpu" and runner.precision.dtype is not None
+        quicker &= runner.config["amp"]["enable"] is not True  # see `Runner.train`
+        each = self._validation * (_IN_BFLOAT16 if quicker else 1) + checkpoint / 2  # with best.pth
         wanted = max(_VALIDATIONS * self._seconds, min(2 * each, (end - start) / 4))
         paced = any(hook.interval is None for hook in runner.validators)
         self._points = min(_MAX_VALIDATIONS, 1 + int(wanted / each)) if paced else 1
         spare = end - start - (self._points - 1) * each - (_CHECKPOINTS - 1) * checkpoint
+        spare -= labelling
         for hook in runner.validators:
             if hook.interval:
                 period = hook.interval * (loop.steps_per_epoch if hook.by_epoch else 1)
                 pace += each / len(runner.validators) / period
         unit = loop.dataloader.accumulation
+        fitting = steps_within(spare, pace, costs, runner.module.thaw)
         steps, self._points = ranks.from_first(
-            lambda: (max(1, int(spare / pace / unit)) * unit, self._points)
+            lambda: (max(1, int(fitting / unit)) * unit, self._points)
         )
         if spare < pace * unit:
             logger.warning(
@@ -103,7 +115,8 @@ class Budget(Hook):
             )
         logger.info(
             f"{self.minutes:g} minutes allow {steps:,} iterations "
-            f"({steps / loop.steps_per_epoch:.3g} epochs). --iters {steps} repeats this run."
+            f"({steps / loop.steps_per_epoch:.3g} epochs). {_flags(runner, steps)} repeats this "
+            "run."
         )
         return steps
 
@@ -133,7 +146,7 @@ class Budget(Hook):
             logger.warning(
                 f"The machine has slowed down, so the run ends at iteration {step} of "
                 f"{loop.max_iters} to keep to {self.minutes:g} minutes. To repeat it, pass "
-                f"--iters {loop.max_iters} --cfg-options train_cfg.end_at_iter={step}."
+                f"{_flags(runner, loop.max_iters, f'train_cfg.end_at_iter={step}')}."
             )
         loop.validation_due = due
         loop.checkpoint_gap = loop.max_iters / _CHECKPOINTS * (2 if loop.agreed["late"] else 1)
@@ -161,13 +174,20 @@ def budget_of(
     return None if fitted is None else Budget(fitted, began)
 
 
+def _flags(runner: Runner, steps: int, *keys: str) -> str:
+    """What takes the place of `--minutes` in the command that repeats the run."""
+    limits = (f"{key}={count}" for key, count in labelling_limits(runner.config).items())
+    options = " ".join([*keys, *limits])
+    return f"--iters {steps} --cfg-options {options}" if options else f"--iters {steps}"
+
+
 def _crosses(step: int, total: int, parts: int) -> bool:
     """Whether `step` completes one of `parts` equal shares of `total`."""
     return step * parts // total > (step - 1) * parts // total
 
 
-def _time_steps(runner: Runner, seconds: float) -> float:
-    """Seconds per step, measured on real steps that are then undone. No hooks are called."""
+def _time_steps(runner: Runner, seconds: float) -> dict[float, float]:
+    """Seconds per step by progress, from real steps that are then undone. No hooks are called."""
     loop, module = runner.train_loop, runner.module
     unit, marks = loop.dataloader.accumulation, [time.perf_counter()]
     batches = loop.dataloader.load(_trial_requests(loop.dataloader))
@@ -187,7 +207,7 @@ def _time_steps(runner: Runner, seconds: float) -> float:
                     break
     # The first steps choose kernels and touch memory, and their batches were made in advance.
     steps = range(max(1, len(marks) // 4), len(marks) - 1)
-    return _mean_over_run({_progress(n): marks[n + 1] - marks[n] for n in steps}) / unit
+    return {_progress(n): (marks[n + 1] - marks[n]) / unit for n in steps}
 
 
 def _mean_over_run(costs: dict[float, float]) -> float:

@@ -45,6 +45,7 @@ _CORE = {
 # Each extra, and the modules that it stands for.
 EXTRAS = {
     "timm": ("timm", "huggingface_hub", "safetensors"),
+    "detr": ("timm", "transformers", "scipy"),
     "onnx": ("onnx", "onnxruntime"),
     "openvino": ("openvino",),
     "tensorrt": ("tensorrt",),

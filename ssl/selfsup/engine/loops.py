@@ -55,6 +55,7 @@ class TrainLoop(BaseLoop):
         paused: Whether the loop returned before the run's end.
         log_interval: Steps between the moments at which losses are read from a GPU.
         validation_due: Set by `Budget` at each step, for the validators without an interval.
+        batches_changed: A hook sets it between steps, to drop the batches made in advance.
         checkpoint_gap: Set by `Budget`: the fewest steps between checkpoints at epochs' ends.
     """
 
@@ -77,7 +78,7 @@ class TrainLoop(BaseLoop):
         self.max_iters = max_iters or max(min_iters, (max_epochs or 1) * self.steps_per_epoch)
         self.minutes, self.stop_at_iter, self.end_at_iter = minutes, stop_at_iter, end_at_iter
         self.epoch = self.iter = 0
-        self.stop_training = self.paused = False
+        self.stop_training = self.paused = self.batches_changed = False
         self.requests: dict[str, int] = {}
         self.agreed: dict[str, int] = {}
         self.signal = 0
@@ -110,11 +111,14 @@ class TrainLoop(BaseLoop):
         with stop_requests(self._request_stop), contextlib.ExitStack() as held:
             runner.call_hook("before_train")
             runner.call_hook("before_first_step")
-            batches = copied_ahead(self.dataloader.stream(start, self.max_iters), runner.device)
-            held.callback(batches.close)
             if not self.finished:
                 runner.call_hook("between_steps")
             while not self.finished:
+                if self.iter == start or self.batches_changed:
+                    held.close()
+                    stream = self.dataloader.stream(self.iter, self.max_iters)
+                    batches, self.batches_changed = copied_ahead(stream, runner.device), False
+                    held.callback(batches.close)
                 position = self.iter % self.steps_per_epoch
                 if position == 0 or self.iter == start:
                     runner.call_hook("before_train_epoch")

@@ -11,6 +11,7 @@ from selfsup.engine.hooks.build import is_of_type
 from selfsup.errors import SelfsupError
 from selfsup.storage.checkpoint import plain
 from selfsup.storage.flat import flatten
+from selfsup.weights import hub
 
 # The keys that decide what is learned. All others may change when a run is resumed.
 _FIXED = (
@@ -30,12 +31,17 @@ _FIXED = (
     "param_scheduler",
     "randomness.seed",
     "sync_bn",
+    *(f"pseudo_labels.{key}" for key in ("pool", "teacher", "start", "rounds")),
 )
 _FREE = ("optim_wrapper.accumulative_counts", "optim_wrapper.clip_grad")
 # How the data is read. Once stated, these are fixed. A run from before they existed may state them.
-_READING = ("columns", "encoding", "frame_interval", "tile", "channels", "value_range")
+_READING = (
+    *("columns", "encoding", "frame_interval", "tile", "channels", "value_range"),
+    *("mask_values", "pages", "missing_annotations"),
+)
 # Left out of a resumed run's config, these are the checkpoint's.
 _INHERITED = ("backbone", "weights", "data.source", "data.val_source", "data.image_size")
+_SOURCES = ("model.teacher", "pseudo_labels.pool", "pseudo_labels.teacher")  # these may move too
 
 
 def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +55,7 @@ def _under(key: str, sections: tuple[str, ...]) -> bool:
 
 
 def _has_moved(key: str, before: Any) -> bool:
-    names_file = key in (*_INHERITED, "model.teacher")
+    names_file = key in (*_INHERITED, *_SOURCES)
     is_path = names_file and isinstance(before, str) and Path(before).is_absolute()
     return is_path and not any(Path(path).exists() for path in (before, *expand(before)))
 
@@ -61,6 +67,7 @@ def adopt(config: dict[str, Any], checkpoint: Mapping[str, Any], world_size: int
             "This checkpoint holds weights only. Resume from an epoch_N.pth or iter_N.pth, "
             "or start a new run from it with --weights."
         )
+    hub.revisions.update(checkpoint["resume"].get("revisions", {}))
     saved = checkpoint["config"]
     for key in _INHERITED:
         section, _, name = key.rpartition(".")

@@ -21,6 +21,7 @@ from selfsup.engine.hooks.validate import ValidateHook, leader
 from selfsup.engine.loggers import Backend, close_backends
 from selfsup.engine.loops import TrainLoop
 from selfsup.engine.optimization import ScalingOptimWrapper, build_optimizer, rate_factor
+from selfsup.engine.thawing import thaw_share
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method
 from selfsup.ops import ranks
@@ -31,6 +32,8 @@ from selfsup.registry import LOOPS
 from selfsup.storage.checkpoint import save_checkpoint
 from selfsup.storage.metrics import MetricsFile
 from selfsup.storage.run_folder import RunFolder
+from selfsup.storage.seen import Seen
+from selfsup.tasks.teaching.settings import Teaching
 from selfsup.version import __version__
 
 
@@ -57,14 +60,15 @@ class Runner(BaseRunner):
     ) -> None:
         super().__init__(config, device, hooks, checkpoint)
         self._checkpoint, self._source = checkpoint, source
-        self._resumable = checkpoint is not None
+        self._resumable, self._thaw = checkpoint is not None, self.module.thaw
         self.folder = RunFolder(config["work_dir"])
         self.metrics: MetricsFile | None = None
         self.minutes: float | None = config["train_cfg"].get("minutes")
 
     def train(self) -> torch.nn.Module:
         status = "failed"
-        # Unless --amp asks otherwise, a CPU validates in fp32, so that `probe` repeats its scores.
+        # Unless --amp asks otherwise, a CPU takes the first and last scores in fp32, so that
+        # `probe` and `evaluate` repeat them. ValidateHook takes the others in the run's precision.
         exact = self.device.type == "cpu" and self.config["amp"]["enable"] is not True
         validating = Precision() if exact else self.precision
         try:
@@ -135,8 +139,14 @@ class Runner(BaseRunner):
             clip_grad=settings["clip_grad"],
             precision=self.precision,
         )
+        teaching = Teaching.of(config)
+        restarts = teaching.round_starts(loop.max_iters) if teaching else ()
+        first_stage = min(restarts, default=loop.max_iters)
+        self.module.thaw = thaw_share(
+            self._thaw, first_stage, loop.max_iters, not config["train_cfg"].get("minutes")
+        )
         self.param_schedulers = schedules.build_schedules(
-            config["param_scheduler"], self.optim_wrapper, len(loader), loop.max_iters
+            config["param_scheduler"], self.optim_wrapper, len(loader), loop.max_iters, restarts
         )
 
     def _start_counting(self) -> None:
@@ -213,7 +223,8 @@ class Runner(BaseRunner):
         state = self.strategy.gather(self.module.backbone.state_dict(prefix="backbone."))
         with ranks.together():
             if self.rank == 0:
-                content = {**self._weights(0), "state_dict": state}
+                seen = self.module.backbone.seen_images.to_dict()
+                content = {**self._weights(0), "state_dict": state, "seen": seen}
                 save_checkpoint(content, self.folder.path / "initial.pth")
         self.seconds["checkpoints"] += time.perf_counter() - began
 
@@ -225,7 +236,8 @@ class Runner(BaseRunner):
         if lead is None or lead.record.monitor is None:
             return {"scores": scores, "monitor": None, "rule": "max", "best": None}
         monitor = lead.prefix + lead.record.monitor
-        return dict(scores=scores, monitor=monitor, rule=lead.record.rule, best=lead.record.best)
+        summary = dict(scores=scores, monitor=monitor, rule=lead.record.rule, best=lead.record.best)
+        return summary | ({} if lead.chooses else {"watched": True})
 
     def _write_summary(self, status: str) -> None:
         if self.rank == 0:
@@ -244,14 +256,15 @@ class Runner(BaseRunner):
             "result_key": getattr(self.module, "result_key", "backbone"),
             "model": self._description,
             "config": self.config,
-            "held_out": self._held_out,
+            "seen": self.module.seen_images.to_dict(),
             "meta": {**meta, **self._score_summary()},
         }
 
-    def save_weights(self, file_name: str, step: int) -> None:
+    def save_weights(self, file_name: str, step: int, seen: Seen) -> None:
         """Write the model alone, without what resuming needs. All processes call this."""
         path = self.folder.path / file_name
-        self._write(self._weights(step), lambda content: save_checkpoint(content, path))
+        content = {**self._weights(step), "seen": seen.to_dict()}
+        self._write(content, lambda content: save_checkpoint(content, path))
 
     def save_resumable(self, keep: int) -> None:
         """Write the whole state as the run's last checkpoint. All processes call this."""

@@ -11,9 +11,14 @@ from mmengine.optim import OptimWrapper, _ParamScheduler
 from selfsup.errors import SelfsupError
 from selfsup.registry import PARAM_SCHEDULERS
 
+_RESTART = 0.5  # of the first part's values: the full rate would undo much of what was learned
+
 
 class _WarmupSchedule(_ParamScheduler):
-    """A linear rise over the first `warmup` share of the run, or `warmup_iters`, then `decay`."""
+    """A linear rise over the first `warmup` share of the run, or `warmup_iters`, then `decay`.
+
+    The steps of `restarts` divide the run into parts, and each gets a whole schedule.
+    """
 
     def __init__(
         self,
@@ -22,18 +27,25 @@ class _WarmupSchedule(_ParamScheduler):
         warmup: float = 0.0,
         warmup_iters: int | None = None,
         param_name: str = "lr",
+        restarts: Sequence[int] = (),
     ) -> None:
         if not 0 <= warmup <= 1:
             raise SelfsupError(f"warmup is a share of the run, not {warmup}. See warmup_iters.")
-        self.rise = round(warmup * end) if warmup_iters is None else min(warmup_iters, end)
+        self.warmup, self.warmup_iters, self.restarts = warmup, warmup_iters, restarts
         super().__init__(optimizer, param_name, end=end, by_epoch=False)
 
-    def decay(self, step: int) -> float:
+    def decay(self, step: int, rise: int, end: int) -> float:
         raise NotImplementedError
 
     def _get_value(self) -> list[float]:
-        step = self.last_step
-        factor = (step + 1) / self.rise if step < self.rise else self.decay(step)
+        first = max((at for at in self.restarts if at <= self.last_step), default=0)
+        last = min((at for at in self.restarts if at > self.last_step), default=self.end)
+        step, end = self.last_step - first, last - first
+        rise = min(
+            round(self.warmup * end) if self.warmup_iters is None else self.warmup_iters, end
+        )
+        factor = (step + 1) / rise if step < rise else self.decay(step, rise, end)
+        factor *= _RESTART if first else 1
         return [
             base if self.param_name == "lr" and group.get("fixed_lr") else base * factor
             for base, group in zip(self.base_values, self.optimizer.param_groups)
@@ -52,8 +64,8 @@ class WarmupCosine(_WarmupSchedule):
         self.final = final
         super().__init__(**kwargs)
 
-    def decay(self, step: int) -> float:
-        done = (step - self.rise) / max(1, self.end - self.rise)
+    def decay(self, step: int, rise: int, end: int) -> float:
+        done = (step - rise) / max(1, end - rise)
         return self.final + (1 - self.final) * (1 + math.cos(math.pi * done)) / 2
 
 
@@ -67,12 +79,16 @@ class WarmupSteps(_WarmupSchedule):
         self.milestones, self.gamma = milestones, gamma
         super().__init__(**kwargs)
 
-    def decay(self, step: int) -> float:
-        return self.gamma ** sum(step >= round(share * self.end) for share in self.milestones)
+    def decay(self, step: int, rise: int, end: int) -> float:
+        return self.gamma ** sum(step >= round(share * end) for share in self.milestones)
 
 
 def build_schedules(
-    configs: Sequence[Mapping[str, Any]], optimizer: OptimWrapper, epoch_length: int, max_iters: int
+    configs: Sequence[Mapping[str, Any]],
+    optimizer: OptimWrapper,
+    epoch_length: int,
+    max_iters: int,
+    restarts: Sequence[int] = (),
 ) -> list[_ParamScheduler]:
     """Build selfsup's or mmengine's schedules, at iteration 0."""
     schedules = []
@@ -81,6 +97,8 @@ def build_schedules(
         by_epoch = not issubclass(kind, _WarmupSchedule) and config.get("by_epoch", True)
         end = math.ceil(max_iters / epoch_length) if by_epoch else max_iters
         arguments = {"optimizer": optimizer, "end": end, **config}
+        if restarts and issubclass(kind, _WarmupSchedule):
+            arguments["restarts"] = restarts
         if arguments.pop("convert_to_iter_based", False):
             del arguments["type"]
             schedules.append(kind.build_iter_from_epoch(epoch_length=epoch_length, **arguments))

@@ -13,6 +13,7 @@ from selfsup.engine import schedules
 from selfsup.engine.base_runner import BaseRunner
 from selfsup.engine.loops import TrainLoop
 from selfsup.errors import SelfsupError
+from selfsup.weights import hub
 
 
 def _stateful_hooks(runner: BaseRunner) -> Iterator[tuple[str, Any]]:
@@ -47,6 +48,7 @@ def capture(loop: TrainLoop, metrics_lines: int) -> dict[str, Any]:
         "unlogged": runner.message_hub.unread(),
         "seconds": dict(runner.seconds),
         "hooks": hooks,
+        "revisions": dict(hub.revisions),
     }
     return {"optimizer": runner.optim_wrapper.state_dict(), "resume": state}
 

@@ -23,13 +23,13 @@ from selfsup.storage.checkpoint import plain
 # Keys that any spec may hold. They change how a backbone trains, never its state-dict keys.
 TRAINING_KEYS = ("frozen_stages", "norm", "norm_eval")
 # Types that stand for another library's models, and need a `name`.
-FAMILIES = ("timm", "ultralytics")
+FAMILIES = ("timm", "ultralytics", "transformers")
 
 
 def backbone_spec(name: str) -> dict[str, Any]:
-    """The spec for a registered name, `timm:NAME`, `ultralytics:NAME`, or a name of timm's."""
-    if name.startswith("timm:"):
-        return {"type": "timm", "name": name.removeprefix("timm:")}
+    """The spec for a registered name, `FAMILY:NAME`, or a name of timm's."""
+    if name.startswith(("timm:", "transformers:")):
+        return dict(zip(("type", "name"), name.split(":", 1)))
     if name.startswith("ultralytics:"):
         return yolo_spec(name.removeprefix("ultralytics:"))
     if name in FAMILIES:
@@ -89,7 +89,7 @@ def with_channels(backbone: Backbone, in_channels: int) -> Backbone:
     with torch.random.fork_rng(devices=[]):
         other = build_backbone({**backbone.spec, "in_channels": in_channels})
     other.load_state_dict(fit_channels(backbone.state_dict(), other))
-    other.preprocessing = backbone.preprocessing
+    other.preprocessing, other.seen_images = backbone.preprocessing, backbone.seen_images
     return other.train(backbone.training)
 
 

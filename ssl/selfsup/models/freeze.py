@@ -38,6 +38,12 @@ class FixedBatchNorm(nn.Module):
         return x
 
 
+def checked_thaw(share: object) -> float:
+    if not isinstance(share, int | float) or not 0 <= share <= 1:
+        raise SelfsupError(f"model.thaw is a share of the run, from 0 to 1, not {share!r}.")
+    return share
+
+
 def freeze(
     backbone: Backbone, frozen_stages: int = 0, norm: str | None = None, norm_eval: bool = False
 ) -> None:

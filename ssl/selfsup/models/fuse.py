@@ -42,6 +42,8 @@ def for_inference(module: M) -> M:
             plain = type(conv) in (nn.Conv2d, SmallMapConv2d)
             if plain and _has_statistics(norm) and uses.count(id(conv)) == 1:
                 setattr(parent, second, _fold(conv, norm))
+    for small in (each for each in module.modules() if isinstance(each, SmallMapConv2d)):
+        small.matrices = {}
     for parameter in module.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

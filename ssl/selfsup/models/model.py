@@ -10,9 +10,11 @@ from mmengine.model import BaseModel
 from torch import Tensor
 
 from selfsup.backbones.base import Backbone
+from selfsup.backbones.unused import tie_to_graph
 from selfsup.models.build import build_backbone
 from selfsup.models.training_data import TrainingData
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.storage.seen import Seen
 
 
 class Model(BaseModel):
@@ -24,12 +26,16 @@ class Model(BaseModel):
 
     Attributes:
         progress: The share of training that is done, 0 to 1, set before each step.
+        thaw: The share of the run before the backbone learns. See `engine/thawing.py`.
+        seen_images: What it learns from, and what its start and its teacher did.
         task_name: The registered `Task` that says how this kind of model is fed and scored.
         result_key: The submodule that is validated and exported.
     """
 
     task_name = "features"
     result_key = "backbone"
+    thaw = 0.0
+    seen_images: Seen = Seen()
     mean: Tensor
     inverse_std: Tensor
 
@@ -87,6 +93,14 @@ class Model(BaseModel):
     def loss(self, inputs: Any, labels: Any = None, **extras: Any) -> dict[str, Tensor]:
         """The objective under `loss`. Other keys hold scalars that are only logged."""
         raise NotImplementedError
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """The backbone's maps. No gradient reaches it before the share `thaw` of the run."""
+        if not self.training or self.progress >= self.thaw:
+            return self.backbone.feature_maps(images)
+        with torch.no_grad():
+            maps = self.backbone.feature_maps(images)
+        return tie_to_graph(maps, self.backbone)
 
     def extract_feat(self, images: Tensor) -> Tensor:
         return self.result(images)

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from selfsup.console import warn_once
 from selfsup.data.batches.pictures import verify
-from selfsup.data.dataset import LABELS, Dataset, split_title
+from selfsup.data.dataset import LABELS, Dataset
 from selfsup.data.images import ImageSet
 from selfsup.data.opening import open_dataset, open_images
 from selfsup.data.settings import DataSettings
 from selfsup.errors import NoTargets, SelfsupError, suggest
 from selfsup.registry import MODELS, TASKS
+from selfsup.storage.outputs import Output, final_path
 from selfsup.tasks.collect import NOTHING_READABLE
 from selfsup.tasks.definition import TaskDefinition
 from selfsup.tasks.description import Description
@@ -48,11 +49,10 @@ class Task(TaskDefinition):
         """Write the results for `images`, or for one `split` of them, into the folder `out`."""
         if not self.can("write"):
             raise self._cannot("predict")
-        running, writing = self._options_of([self.predictor, self.write], options)
+        running, writing = self.options_of([self.predictor, self.write], options)
         predictor, done = self.predictor(model, **running), 0
-        found = self.images_to_predict(model, images, split)
-        if self.marker and (out / self.marker).exists():
-            found = without_earlier_output(found, out)
+        found = without_earlier_output(self.images_to_predict(model, images, split), out)
+        inputs = [images, map(found.path, range(len(found)))]
 
         def counted() -> Iterator[Prediction]:
             nonlocal done
@@ -60,7 +60,10 @@ class Task(TaskDefinition):
                 done += 1
                 yield prediction
 
-        made = self.write(model, found, counted(), out, **writing)
+        is_set = "format" in writing  # a set replaces the earlier output, and does not add to it
+        with Output(out, "predictions", inputs=inputs).draft(prune=is_set) as draft:
+            made = self.write(model, found, counted(), draft, **writing)
+            made = dataclasses.replace(made, path=final_path(Path(made.path)))
         summary = made.summary or f"Predicted {done:,} images."
         return dataclasses.replace(made, images=done, skipped=len(found) - done, summary=summary)
 
@@ -75,13 +78,13 @@ class Task(TaskDefinition):
         if not self.can("score"):
             raise self._cannot("be scored")
         steps = [self.predictor, self.prepare, self.score]
-        running, preparing, scoring = self._options_of(steps, options)
+        running, preparing, scoring = self.options_of(steps, options)
         predictor = self.predictor(model, **running)
         images, split = self.scored_images(model.description, data, **preparing)
         predictions = infer(predictor, images, skip_unreadable=data.settings.skip_unreadable_val)
         kept = {each.number: self.keep(images, each) for each in predictions}
         scores = self.score_kept(model.description, images, kept, **scoring)
-        scores.about = f"{len(kept):,} images of {split_title(data.data, split)}"
+        scores.about = f"{len(kept):,} images of {data.title(split)}"
         return scores
 
     def scored_images(
@@ -170,9 +173,9 @@ class Task(TaskDefinition):
         given = {key: value for key, value in options.items() if value is not None}
         parameters = inspect.signature(method).parameters.values()
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        return given if takes_all else self._options_of([method], given)[0]
+        return given if takes_all else self.options_of([method], given)[0]
 
-    def _options_of(self, methods: list[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def options_of(self, methods: list[Any], options: Mapping[str, Any]) -> list[dict[str, Any]]:
         """For each of `methods`, the options that it takes. One that none takes is refused."""
         taken = [inspect.signature(method).parameters for method in methods]
         if unknown := set(options).difference(*taken):

@@ -20,6 +20,7 @@ from selfsup.data.splits import Splits
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.registry import TASKS
+from selfsup.tasks.answers import Answerer
 from selfsup.tasks.description import Description
 from selfsup.tasks.graph import Graph, PredictGraph
 from selfsup.tasks.inference import Prediction, Predictor
@@ -42,7 +43,7 @@ class TaskDefinition:
         targets: What its images carry: LABELS, BOXES or MASKS.
         evaluator_task: The `task` of the evaluators that `score` takes as `metrics`.
         passes: For evaluators with another `task`, the pass that feeds them.
-        marker: The file by which a folder of its earlier predictions is recognised.
+        answerer: Makes the results of a model that is called from Python.
         examples: How many predictions a report shows.
         monitors: The scores that a run may be judged by, in order of preference.
         bench_scores: The scores that `bench` prints.
@@ -57,7 +58,7 @@ class TaskDefinition:
     targets = LABELS
     evaluator_task: str | None = None
     passes: Mapping[str, type[Pass]] = {}
-    marker: str | None = None
+    answerer: type[Answerer] = Answerer
     examples = 6
     monitors: tuple[str, ...] = ()
     bench_scores: tuple[str, ...] = ()
@@ -161,7 +162,10 @@ class TaskDefinition:
     def write(
         self, model: LoadedModel, images: ImageSet, predictions: Iterable[Prediction], out: Path
     ) -> Predictions:
-        """Write the predictions into the folder `out`, as they are made."""
+        """Write the predictions into the folder `out`, as they are made.
+
+        `out` is an empty draft, whose files are moved to the user's folder if all goes well.
+        """
         raise self._cannot("predict")
 
     def example(self, model: Description, images: ImageSet, prediction: Prediction) -> Example:
@@ -181,6 +185,4 @@ def announced(splits: Splits) -> Splits:
     """Log how a run's data was read and split."""
     for note in splits.notes:
         logger.info(note)
-    if splits.bank and splits.query_split == "test":
-        logger.info("There is no labelled val split, so best.pth is being picked on test data.")
     return splits

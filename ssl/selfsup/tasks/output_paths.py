@@ -1,4 +1,4 @@
-"""Where `predict` writes, so that nothing of the user's is overwritten or read back in."""
+"""Where `predict` writes, so that no two results collide and none is read back in."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from selfsup.data.images import ImageSet
-from selfsup.errors import SelfsupError
+from selfsup.storage.outputs import Output, reserve
 
 
 def without_earlier_output(source: ImageSet, out: Path) -> ImageSet:
     """`source` without the pictures that an earlier `predict` wrote into `out`."""
-    inside = f"{out.resolve()}{os.sep}"
-    fresh = [
-        i for i in range(len(source)) if not os.path.realpath(source.path(i)).startswith(inside)
-    ]
+    output = Output(out, "predictions")
+    earlier = {os.path.realpath(output.folder / name) for name in output.recorded()}
+    if not earlier:
+        return source
+    fresh = [i for i in range(len(source)) if os.path.realpath(source.path(i)) not in earlier]
     return source.subset(fresh) if fresh else source
 
 
@@ -26,9 +27,8 @@ def relative_names(paths: Sequence[str]) -> list[str]:
     return [os.path.relpath(path, root) for path in paths]
 
 
-def picture_paths(out: Path, names: Sequence[str], source: ImageSet) -> list[Path]:
-    """An output path for each of `names`. They all differ, and none is an input image."""
-    originals = set(map(os.path.realpath, source.paths()))
+def picture_paths(out: Path, names: Sequence[str]) -> list[Path]:
+    """A path of its own in the draft `out` for each of `names`, refused now if it is not free."""
     taken: set[str] = set()
     targets = []
     for name in names:
@@ -38,7 +38,6 @@ def picture_paths(out: Path, names: Sequence[str], source: ImageSet) -> list[Pat
             stem, suffix = os.path.splitext(name)
             name = f"{stem}_{suffix}"
         taken.add(name.lower())
-        if os.path.realpath(out / name) in originals:
-            raise SelfsupError(f"Drawing would overwrite {out / name}. Choose another --out.")
-        targets.append(out / name)
-    return targets
+        targets.append(name)
+    reserve(out, targets)
+    return [out / name for name in targets]

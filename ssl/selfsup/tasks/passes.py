@@ -20,9 +20,13 @@ class Pass:
 
     Attributes:
         evaluator: The usual evaluator that it feeds, for messages.
+        scored: The images that it scores, if it knows them.
+        chooses: False if those are of a test split, whose scores nothing may follow.
     """
 
     evaluator = ""
+    scored: ImageSet | None = None
+    chooses = True
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Pass:
         splits = choose_splits(dataset, None, self.data)
         if not splits.bank or not splits.queries:
             raise SelfsupError(f"{self.evaluator} needs two images with {targets} in {dataset}.")
+        self.scored, self.chooses = splits.queries, splits.chooses
         return splits.bank, splits.queries
 
     def sample(self, images: ImageSet, count: int) -> ImageSet:

@@ -13,6 +13,7 @@ from selfsup.data.images import ImageSet
 from selfsup.errors import SelfsupError
 from selfsup.evaluation import names
 from selfsup.evaluation.outcomes import Measured
+from selfsup.storage.outputs import Output, final_path
 from selfsup.tasks.pipeline import Result
 
 Table = list[list[str]]
@@ -50,6 +51,10 @@ class Scores(Measured):
 
     def plot(self, folder: str | Path) -> list[Path]:
         """Write the pictures that explain these scores, and return their paths."""
+        with Output(folder, "plots").draft() as draft:
+            return [final_path(path) for path in self.write_plots(draft)]
+
+    def write_plots(self, folder: Path) -> list[Path]:
         return []
 
 
@@ -76,7 +81,9 @@ class Example:
     """A held-out image as (H, W, 3) uint8 RGB, with the prediction drawn in or given beside it.
 
     Attributes:
-        boxes: (K, 4) x1, y1, x2, y2 in `pixels`, each with a score and a label.
+        boxes: (K, 4) x1, y1, x2, y2 in `pixels`, each with a score and a label. A true box has
+            the score NaN.
+        wrong: The places in `boxes` of the mistakes: true boxes missed, and false ones found.
     """
 
     name: str
@@ -84,6 +91,7 @@ class Example:
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     scores: np.ndarray = field(default_factory=lambda: np.zeros(0))
     labels: Sequence[str] = ()
+    wrong: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ class TransferData:
     """
 
     source: str
-    split: str
+    split: str | None
     name: str
     scored_digest: str
     training_digest: str

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Sequence
 from typing import Any
 
+from selfsup.console import logger
 from selfsup.data.batches.pictures import verify
 from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
-from selfsup.data.splits import held_out_split
+from selfsup.data.splits import TEST, held_out_split, unseen
 from selfsup.errors import SelfsupError, suggest
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.outcomes import Measured
 from selfsup.ops import ranks
+from selfsup.ops.distributed import world_size
 from selfsup.tasks.base import Task, all_tasks, task_of
-from selfsup.tasks.inference import infer
+from selfsup.tasks.inference import Predictor, infer
 from selfsup.tasks.passes import Pass
 
 
@@ -27,20 +31,25 @@ class TaskPass(Pass):
         super().__init__(evaluators, data, **options)
         self.task, self._metrics = task, {"metrics": self.evaluators} if evaluators else {}
         with ranks.together():
-            self.images = self._held_out(task.opened(data))
+            self.images = self.scored = self._held_out(task.opened(data))
             verify(self.images, data.skip_unreadable_val)
 
     def _held_out(self, data: DataSettings) -> ImageSet:
         dataset = data.val_source or data.source
         # A set that only a ValidateHook names needs no training split.
         if dataset.training_split is None and (name := held_out_split(dataset)):
-            return dataset.splits[name].annotated()
+            self.chooses, notes = name != TEST, list[str]()
+            images = unseen(dataset.splits[name].annotated(), data.seen, name, notes)
+            for note in notes:
+                logger.info(note)
+            return images
         splits = self.task.splits(data)
         if splits.bank is None or not splits.queries:
             raise SelfsupError(
                 f"{data.source} leaves no image to validate on. Add images or a val split, "
                 "raise data.holdout, or set custom_hooks=[] to train without validation."
             )
+        self.chooses = splits.chooses
         return splits.queries
 
     def check(self, model: Any) -> None:
@@ -55,6 +64,9 @@ class TaskPass(Pass):
                 f"a backbone on {self.task.targets}, use the {others} evaluator."
             )
         return self.task.prepare(self.task.describe(model), self.images, **self._metrics)
+
+    def expected_seconds(self, model: Any) -> float:
+        return seconds_for(self.task.validation_predictor(model, self.batch_size), self.images)
 
     def run(self, model: Any) -> dict[str, float]:
         task, images = self.task, self._prepared_for(model)
@@ -74,6 +86,16 @@ class TaskPass(Pass):
                 description = predictor.model.description
                 scores |= task.score_kept(description, images, kept, **self._metrics)
         return scores
+
+
+def seconds_for(predictor: Predictor, images: ImageSet) -> float:
+    """About how long all processes take for a pass over `images`, timed on a few of them."""
+    few = images.with_targets(None).subset(images.sample_indices(4))
+    for part in (few.subset([0]), few):  # the first pass chooses kernels
+        began = time.perf_counter()
+        with contextlib.suppress(SelfsupError):  # the real pass reports unreadable images
+            list(infer(predictor, part, skip_unreadable=True, workers=0))
+    return (time.perf_counter() - began) * len(images) / len(few) / world_size()
 
 
 def build_passes(

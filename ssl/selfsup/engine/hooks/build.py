@@ -11,9 +11,11 @@ from selfsup.console import warn_once
 from selfsup.engine.budget import budget_of
 from selfsup.engine.hooks.checkpoint import CheckpointHook
 from selfsup.engine.hooks.ema import EMAHook
+from selfsup.engine.hooks.pool import PoolHook
 from selfsup.engine.hooks.validate import ValidateHook
 from selfsup.errors import SelfsupError
 from selfsup.registry import HOOKS
+from selfsup.tasks.teaching.settings import Teaching
 
 
 def is_of_type(given: Any, name: str) -> bool:
@@ -43,6 +45,8 @@ def build_hooks(
             hooks[-1].priority = given["priority"]
         elif given is not None:
             hooks.append(HOOKS.build(given))
+    if teaching := Teaching.of(config):
+        hooks.append(PoolHook(teaching))
     if sum(isinstance(hook, EMAHook) for hook in hooks) > 1:
         raise SelfsupError("A run can have one EMAHook only.")
     if not any(isinstance(hook, CheckpointHook) for hook in hooks):

@@ -16,6 +16,7 @@ from selfsup.engine.runner import Runner
 from selfsup.evaluation.arrays import folds
 from selfsup.evaluation.online import OnlineLinear
 from selfsup.methods.base import Method
+from selfsup.ops.device import to_device
 from selfsup.registry import HOOKS
 
 _MOST_CLASSES = 2000  # with more, the probe would slow training down
@@ -85,7 +86,7 @@ class OnlineProbeHook(Hook):
         # An unreadable image is replaced by another, whose label may differ.
         if features is not None and features.ndim == 2 and not runner.train_loop.skipped:
             targets = self._targets[:, indices[: len(features)]].long()
-            labels, halves = targets.to(features.device, non_blocking=True)
+            labels, halves = to_device(targets, features.device)
             outputs["online_top1"] = self._probe.step(features[: len(labels)], labels, halves)
 
     def _tap(self, backbone: Any) -> None:

@@ -8,13 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmengine.hooks import Hook, LoggerHook, RuntimeInfoHook
+from mmengine.hooks import EarlyStoppingHook, Hook, LoggerHook, RuntimeInfoHook
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS as MMENGINE_HOOKS
 from torch.utils.data import Dataset
 
 from selfsup.console import logger
 from selfsup.data.batches.base import BatchSet
+from selfsup.data.identity import keys_of
 from selfsup.data.settings import DataSettings
 from selfsup.engine.loops import TrainLoop
 from selfsup.engine.randomness import private_randomness
@@ -29,9 +30,11 @@ from selfsup.evaluation.collapse import collapse_warning
 from selfsup.evaluation.outcomes import Measured, with_intervals
 from selfsup.ops import ranks
 from selfsup.ops.device import device_of
+from selfsup.ops.precision import quick_precision
 from selfsup.registry import DATASETS, HOOKS, argument_names, check_keys
+from selfsup.storage.seen import Seen
 from selfsup.tasks.base import task_of
-from selfsup.tasks.validation import build_passes
+from selfsup.tasks.validation import TaskPass, build_passes
 
 _SHOWN = 6  # scores on the console; all go to the logs
 
@@ -61,6 +64,8 @@ class ValidateHook(Hook):
 
     Attributes:
         scores: The latest scores, on every process.
+        start_step: The step whose scores the later ones are compared with.
+        chooses: False if it scores a test split. `best.pth` is then the latest weights.
     """
 
     priority = "BELOW_NORMAL"
@@ -113,10 +118,12 @@ class ValidateHook(Hook):
         self.record = dataclasses.replace(self._blank_record)
         self.scores: dict[str, float] = {}
         self.last_step: int | None = None
+        self.start_step = 0
         self._postponed = False
         self._introduced: set[str] = set()  # keys that the console has shown beside their words
         self._start: Start | None = None  # on the first process
         self._passes: list[Any] = []
+        self.chooses, self.seen_if_chosen = True, Seen()
 
     def before_train(self, runner: Any) -> None:
         peers = [hook for hook in runner.hooks if isinstance(hook, ValidateHook)]
@@ -125,6 +132,8 @@ class ValidateHook(Hook):
         self._is_leader = leader(peers) is self
         with private_randomness(device_of(runner.model)):
             self._passes = self._open(runner)
+        self.chooses = all(each.chooses for each in self._passes)
+        self._record_choice(runner)
         if self.initial and runner.iter == 0:
             self._validate(runner, 0, 0)
         elif self._postponed and not runner.train_loop.finished:
@@ -145,9 +154,28 @@ class ValidateHook(Hook):
             self._validate_unless_saving(runner, runner.iter)
 
     def after_train(self, runner: Any) -> None:
+        self.validate_now(runner)
+
+    def validate_now(self, runner: Any) -> None:
         loop = runner.train_loop
         ours = isinstance(loop, TrainLoop)
         self._validate(runner, runner.iter, loop.epoch_at(runner.iter) if ours else runner.epoch)
+
+    def main_score(self, model: Any) -> tuple[str, float]:
+        """The monitored key, and the score of another model in eval mode. Nothing is logged."""
+        found, record = Measured(), dataclasses.replace(self._blank_record)
+        with borrowed(model), quick_precision(device_of(model)).for_validation():
+            for each in self._passes:
+                found |= each.run(model)
+        scores = ranks.from_first(lambda: dict(found))
+        record.update(scores, 0, 0, task_of(model).monitors)
+        return str(record.monitor), scores[str(record.monitor)]
+
+    def expected_seconds(self, runner: Any) -> float:
+        """How long a validation of the whole model takes. 0 if it scores only a backbone."""
+        with private_randomness(runner.device), borrowed(model := runner.inference_model()):
+            own = (each for each in self._passes if isinstance(each, TaskPass))
+            return sum(each.expected_seconds(model) for each in own)
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault("validation", {})[self.prefix] = {
@@ -174,6 +202,29 @@ class ValidateHook(Hook):
             record.best, record.waited = saved["best"], saved["waited"]
             record.to_beat = saved["to_beat"]
 
+    def _may_stop(self, runner: Any) -> bool:
+        stoppers = (hook for hook in runner.hooks if isinstance(hook, EarlyStoppingHook))
+        return self.patience is not None or any(
+            hook.monitor.startswith(self.prefix) if self.name else "/" not in hook.monitor
+            for hook in stoppers
+        )
+
+    def _keeps_best(self) -> bool:
+        return self._is_leader if self.save_best is None else self.save_best
+
+    def _record_choice(self, runner: Any) -> None:
+        """Work out the record of weights that these scores pick, or whose run they may stop."""
+        if not self.chooses and self._may_stop(runner):
+            raise SelfsupError(
+                "Early stopping would follow a test split, and flatter its score. Leave it out, "
+                "or validate on a val split or on a hold-out, with data.watch_test=False."
+            )
+        if isinstance(runner.train_loop, TrainLoop):
+            scored = (each.scored for each in self._passes if self.chooses and each.scored)
+            self.seen_if_chosen = runner.module.seen_images | Seen(chose=keys_of(*scored))
+            if self._may_stop(runner):
+                runner.module.seen_images = self.seen_if_chosen
+
     def _due_by_budget(self, runner: Any) -> bool | None:
         """None unless a time budget decides when this hook runs."""
         paced = self.interval is None and isinstance(runner.train_loop, TrainLoop)
@@ -187,7 +238,12 @@ class ValidateHook(Hook):
         data = getattr(runner, "data", None)
         data = data if isinstance(data, DataSettings) else DataSettings()
         own = {"val_source": None, **self.data} if "source" in self.data else self.data
-        data = dataclasses.replace(data.plain(), **own) if own else data
+        if own or (isinstance(self.dataset, Mapping) and "source" in self.dataset):
+            # Another set may hold images that this run learns.
+            seen = data.seen | getattr(_unwrap(runner), "seen_images", Seen())
+            watch = data.watch_test or not (self._keeps_best() or self._may_stop(runner))
+            own = {"seen": dataclasses.replace(seen, resumed=False), "watch_test": watch, **own}
+            data = dataclasses.replace(data.plain(), **own)
         if self.dataset is not None:
             dataset = self.dataset
             with ranks.together():
@@ -233,15 +289,17 @@ class ValidateHook(Hook):
             _fire(runner, "before_val_epoch")
             ours = isinstance(runner.train_loop, TrainLoop)
             model = runner.inference_model() if ours else _unwrap(runner)
-            with borrowed(model):
+            midway = ours and step not in (0, self.start_step) and not runner.train_loop.finished
+            precision = runner.precision.for_validation() if midway else contextlib.nullcontext()
+            with borrowed(model), precision:
                 found = Measured()
                 for each in self._passes:
                     found |= each.run(model)
             self.scores = ranks.from_first(lambda: self._with_intervals(found, step))
             improved = self.record.update(self.scores, epoch, step, task_of(model).monitors)
-            if self._monitor_misleads(runner):
+            if self.scores and (not self.chooses or self._monitor_misleads(runner)):
                 improved = self.record.prefer_latest(self.scores, epoch, step)
-            if step == 0 and (key := self.record.monitor) in found.outcomes:
+            if step == self.start_step and (key := self.record.monitor) in found.outcomes:
                 self._start = Start.of(key, found.outcomes[key])
             named = {self.prefix + key: value for key, value in self.scores.items()}
             self._publish(runner, named, step, epoch, time.perf_counter() - began)
@@ -253,7 +311,7 @@ class ValidateHook(Hook):
                 f"Stopping early: {score} has not improved in {self.record.waited} validations."
             )
             runner.train_loop.stop_training = True
-        if improved and (self._is_leader if self.save_best is None else self.save_best):
+        if improved and self._keeps_best():
             self._save(runner, "best.pth" if self._is_leader else f"best_{self.name}.pth", step)
 
     def _monitor_misleads(self, runner: Any) -> bool:
@@ -298,7 +356,7 @@ class ValidateHook(Hook):
 
     def _save(self, runner: Any, file_name: str, step: int) -> None:
         if isinstance(runner.train_loop, TrainLoop):
-            runner.save_weights(file_name, step)
+            runner.save_weights(file_name, step, self.seen_if_chosen)
         else:
             runner.save_checkpoint(
                 runner.work_dir, file_name, save_optimizer=False, save_param_scheduler=False

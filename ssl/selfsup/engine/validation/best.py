@@ -61,9 +61,9 @@ class BestScore:
             )
         score = scores[self.monitor]
         self.waited += 1
-        if self._gain(score, self.to_beat) > self.min_delta:
+        if self.gain(score, self.to_beat) > self.min_delta:
             self.to_beat, self.waited = score, 0
-        is_best = self._gain(score, self.best["score"] if self.best else None) > 0
+        is_best = self.gain(score, self.best["score"] if self.best else None) > 0
         if is_best:
             self.best = {"score": score, "epoch": epoch, "iter": iteration}
         return is_best
@@ -76,7 +76,7 @@ class BestScore:
             self.best = {"score": score, "epoch": epoch, "iter": iteration}
         return sound
 
-    def _gain(self, score: float, before: float | None) -> float:
+    def gain(self, score: float, before: float | None) -> float:
         if not math.isfinite(score):
             return -math.inf
         if before is None:

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from selfsup.data.batches.base import BatchSet, Moment
 from selfsup.data.batches.evaluation import EvaluationSet
 from selfsup.errors import SelfsupError
-from selfsup.evaluation.arrays import class_outcomes
+from selfsup.evaluation.balance import head_scores
 from selfsup.evaluation.outcomes import Measured, Outcomes
 from selfsup.models.model import Model
 from selfsup.ops import ranks
@@ -90,6 +90,8 @@ class OwnScores:
         if len(dataset) == 0:
             raise SelfsupError("ValidateHook's dataset is empty.")
         self.dataset, self.eval_param, self.logger = dataset, eval_param, logger
+        self.scored = dataset.images if isinstance(dataset, EvaluationSet) else None
+        self.chooses = getattr(dataset, "chooses", True)
         self.batch_size, self.workers, self.shared = batch_size or 128, workers, shared
 
     def run(self, model: Any) -> dict[str, float]:
@@ -136,5 +138,5 @@ class OwnScores:
             return {f"{keyword}_mAP": math.nan}
         groups = self.dataset.images.groups
         groups = None if groups is None else groups[self._readable]
-        found = class_outcomes(results.float(), labels, groups, np.atleast_1d(topk).tolist())
-        return {f"{keyword}_{key}": outcomes for key, outcomes in found.items()}
+        tops = np.atleast_1d(topk).tolist()
+        return head_scores(keyword, results.float(), labels, groups, self.dataset.classes, tops)

@@ -47,7 +47,7 @@ def suppress(found: Found, iou_threshold: float, limit: int) -> Found:
 
 
 def dense_candidates(outputs: Found, size: tuple[int, int], spec: Mapping[str, Any]) -> Found:
-    """The best boxes of each pyramid level of FCOS or RetinaNet, in a picture of `size`."""
+    """The best boxes of each pyramid level of a one-stage detector, in a picture of `size`."""
     parts = []
     for level, (stride, cell_anchors) in enumerate(zip(spec["strides"], spec["anchors"])):
         scores = sigmoid(outputs[f"class_logits_{level}"])
@@ -60,7 +60,7 @@ def dense_candidates(outputs: Found, size: tuple[int, int], spec: Mapping[str, A
         shifts = stride * np.stack([x, y, x, y], 1).astype(np.float32)
         anchors = shifts + np.asarray(cell_anchors, np.float32)[anchor]
         deltas = outputs[f"box_deltas_{level}"][y, x, anchor]
-        if spec["family"] == "fcos":
+        if spec["family"] != "retinanet":
             boxes = _from_distances(deltas, anchors)
         else:
             boxes = _from_deltas(deltas, anchors, spec["box_weights"])

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import FeaturePyramidNetwork
 
 from selfsup.errors import SelfsupError
+from selfsup.models.freeze import checked_thaw
 from selfsup.models.model import Model
 from selfsup.tasks.detection.pyramid import Pyramid
 
@@ -47,58 +49,33 @@ class NoBackbone(nn.Identity):
         self.out_channels = out_channels
 
 
-class Detector(Model):
-    """A backbone, a pyramid, and the heads of a torchvision detector in `network`.
+class BoxModel(Model):
+    """What every detector has. Subclasses write `loss` and `predict` as `Detector` describes them.
 
     Inputs come resized, and padded at the bottom and right. `sizes` gives each image's (height,
     width) within the batch; what lies outside it is set to the mean colour.
 
     Args:
         classes, category_ids: Names and original ids of the classes, filled in from the data.
-        channels: Width of the pyramid and the heads.
-        strides: The pyramid's levels.
     """
 
     task_name = "detection"
 
-    network: Any
     has_masks = False
-    extra_levels = "conv"
+    size_divisor = 32
 
     def __init__(
-        self,
-        *,
-        classes: Sequence[str],
-        category_ids: Sequence[int] | None = None,
-        channels: int = 256,
-        strides: Sequence[int] = (8, 16, 32, 64, 128),
-        **model: Any,
+        self, *, classes: Sequence[str], category_ids: Sequence[int] | None = None, **model: Any
     ) -> None:
         super().__init__(**model)
         self.classes = tuple(classes)
         self.category_ids = tuple(category_ids or range(1, len(self.classes) + 1))
         if not self.classes or len(self.category_ids) != len(self.classes):
             raise SelfsupError("A detector needs classes, and one category id for each.")
-        if channels < 32 or channels % 32:
-            raise SelfsupError(f"model.channels must be a multiple of 32, not {channels}.")
-        self.channels = channels
-        self.pyramid = Pyramid(
-            self.backbone.channels,
-            self.backbone.strides,
-            channels=channels,
-            strides=strides,
-            extra=self.extra_levels,
-        )
-        self.strides = self.pyramid.strides
-        self.size_divisor = self.pyramid.size_divisor
-
-    def pyramid_features(self, images: Tensor) -> list[Tensor]:
-        """One map for each stride, from normalised images whose sides `size_divisor` divides."""
-        return self.pyramid(self.backbone.feature_maps(self.pyramid.scale_input(images)))
 
     def limit_detections(self, count: int) -> None:
         """Keep up to `count` detections in each image, instead of the recipe's number."""
-        getattr(self.network, "roi_heads", self.network).detections_per_img = count
+        raise NotImplementedError
 
     def _image_list(self, images: Tensor, sizes: Sequence[Sequence[int]] | None) -> ImageList:
         height, width = images.shape[-2:]
@@ -109,6 +86,52 @@ class Detector(Model):
             image[:, :, columns:] = 0
         return ImageList(images, shapes)
 
+
+class Detector(BoxModel):
+    """A backbone, a pyramid, and the heads of a torchvision detector in `network`.
+
+    Args:
+        channels: Width of the pyramid and the heads.
+        strides: The pyramid's levels.
+        thaw: The share of the run before the backbone begins to learn. A step without it takes
+            under half the time, and a new head needs many steps.
+    """
+
+    network: Any
+    extra_levels = "conv"
+    fusion: type[nn.Module] = FeaturePyramidNetwork
+
+    def __init__(
+        self,
+        *,
+        channels: int = 256,
+        strides: Sequence[int] = (8, 16, 32, 64, 128),
+        thaw: float = 0.0,
+        **model: Any,
+    ) -> None:
+        super().__init__(**model)
+        self.thaw = checked_thaw(thaw)
+        if channels < 32 or channels % 32:
+            raise SelfsupError(f"model.channels must be a multiple of 32, not {channels}.")
+        self.channels = channels
+        self.pyramid = Pyramid(
+            self.backbone.channels,
+            self.backbone.strides,
+            channels=channels,
+            strides=strides,
+            extra=self.extra_levels,
+            fusion=self.fusion,
+        )
+        self.strides = self.pyramid.strides
+        self.size_divisor = self.pyramid.size_divisor
+
+    def pyramid_features(self, images: Tensor) -> list[Tensor]:
+        """One map for each stride, from normalised images whose sides `size_divisor` divides."""
+        return self.pyramid(self.feature_maps(self.pyramid.scale_input(images)))
+
+    def limit_detections(self, count: int) -> None:
+        getattr(self.network, "roi_heads", self.network).detections_per_img = count
+
     def loss(
         self, inputs: Tensor, labels: Any = None, sizes: Any = None, **extras: Any
     ) -> dict[str, Tensor]:
@@ -117,7 +140,7 @@ class Detector(Model):
             raise SelfsupError("Mask R-CNN needs train_dataloader.dataset.masks=True.")
         images = self._image_list(inputs, sizes)
         targets = [{k: v.to(inputs.device) for k, v in target.items()} for target in labels]
-        terms = self.loss_terms(images, self.pyramid_features(images.tensors), targets)
+        terms = self._terms(images, targets)
         logged = {name: value.detach() for name, value in terms.items()}
         return {"loss": torch.stack(list(terms.values())).sum(), **logged}
 
@@ -128,6 +151,9 @@ class Detector(Model):
         """
         images = self._image_list(inputs, sizes)
         return self.detect(images, self.pyramid_features(images.tensors))
+
+    def _terms(self, images: ImageList, targets: list[Target]) -> Mapping[str, Tensor]:
+        return self.loss_terms(images, self.pyramid_features(images.tensors), targets)
 
     def loss_terms(
         self, images: ImageList, features: list[Tensor], targets: list[Target]

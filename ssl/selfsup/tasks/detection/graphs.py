@@ -13,11 +13,13 @@ from torchvision.ops import roi_align
 from selfsup.errors import SelfsupError
 from selfsup.tasks.detection import box_ops
 from selfsup.tasks.detection.agreement import compare
-from selfsup.tasks.detection.one_stage import FCOS
+from selfsup.tasks.detection.light import LightDetector
+from selfsup.tasks.detection.one_stage import FCOS, RetinaNet
 from selfsup.tasks.graph import PROBE, Graph, Outputs
 from selfsup.tasks.loaded import as_arrays
 
 _FOUND = ("boxes", "scores", "labels")
+_FAMILIES = ((LightDetector, "light"), (FCOS, "fcos"), (RetinaNet, "retinanet"))
 _MIN_BOX_SIZE = 0.01  # as in torchvision's RoIHeads
 # Some detections may differ: rounding reorders close scores, and NMS then keeps other boxes.
 _LEAST_AGREEMENT = 0.8
@@ -62,18 +64,18 @@ class DetectorGraph(Graph):
 
 
 class DenseGraph(DetectorGraph):
-    """FCOS and RetinaNet."""
+    """The detectors that give a box for each cell or anchor: light, FCOS and RetinaNet."""
 
     def decoding(self) -> dict[str, Any]:
         network = self.model.network
         values = {
-            "family": "fcos" if isinstance(self.model, FCOS) else "retinanet",
+            "family": next(name for kind, name in _FAMILIES if isinstance(self.model, kind)),
             "score_threshold": network.score_thresh,
             "candidates_per_level": network.topk_candidates,
             "nms_threshold": network.nms_thresh,
             "max_detections": network.detections_per_img,
             "strides": list(self.model.strides),
-            "anchors": [anchors.tolist() for anchors in network.anchor_generator.cell_anchors],
+            "anchors": [anchors.tolist() for anchors in self.model.cell_anchors()],
         }
         if values["family"] == "retinanet":
             values["box_weights"] = list(network.box_coder.weights)
@@ -90,9 +92,8 @@ class DenseGraph(DetectorGraph):
     def outputs(self, images: Tensor) -> Outputs:
         network, raw, parts = self.model.network, {}, []
         names = {"cls_logits": "class_logits", "bbox_regression": "box_deltas"}
-        for index, level in enumerate(self.model.pyramid_features(images)):
-            heads = network.head([level])
-            cell_anchors = network.anchor_generator.cell_anchors[index]
+        for index, (level, heads) in enumerate(self.model.level_outputs(images)):
+            cell_anchors = self.model.cell_anchors()[index]
             for key, values in heads.items():
                 shape = (-1, *level.shape[2:], len(cell_anchors), int(values.shape[2]))
                 raw[f"{names.get(key, 'centerness')}_{index}"] = values.reshape(shape)
@@ -112,9 +113,8 @@ class DenseGraph(DetectorGraph):
     def _candidates(
         self, heads: Outputs, level: Tensor, stride: int, cell_anchors: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        network, is_fcos = self.model.network, isinstance(self.model, FCOS)
-        scores = heads["cls_logits"].sigmoid()
-        if is_fcos:
+        network, scores = self.model.network, heads["cls_logits"].sigmoid()
+        if "bbox_ctrness" in heads:
             scores = (scores * heads["bbox_ctrness"].sigmoid()).relu().sqrt()
         # The best K pairs of anchor and class are among the best K anchors. Picking those first
         # is quicker, and keeps indices within what `divide` can take.
@@ -126,7 +126,7 @@ class DenseGraph(DetectorGraph):
         rows = rows.gather(1, places)
         deltas = box_ops.take(heads["bbox_regression"], rows)
         anchors = box_ops.anchors_at(rows, level.shape[3], stride, cell_anchors)
-        if is_fcos:
+        if not isinstance(self.model, RetinaNet):
             return box_ops.from_distances(deltas, anchors), scores, labels
         return box_ops.from_deltas(deltas, anchors, network.box_coder.weights), scores, labels
 

@@ -22,6 +22,13 @@ class _OneStage(Detector):
             if isinstance(module, nn.GroupNorm):
                 module.num_groups = min(module.num_groups, self.channels // 2)
 
+    def cell_anchors(self) -> list[Tensor]:
+        return self.network.anchor_generator.cell_anchors
+
+    def level_outputs(self, images: Tensor) -> list[tuple[Tensor, Target]]:
+        """Each level of the pyramid, with the head's outputs for it."""
+        return [(level, self.network.head([level])) for level in self.pyramid_features(images)]
+
     def _outputs(self, features: list[Tensor]) -> dict[str, Tensor]:
         # Losses and box coordinates need fp32 under autocast.
         return {name: value.float() for name, value in self.network.head(features).items()}

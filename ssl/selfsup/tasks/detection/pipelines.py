@@ -45,6 +45,8 @@ class DetectorPipeline(Pipeline):
         stage, spec = self.description.postprocess, self.description.decoding
         if stage != "none":
             found = decoding.select(found, found["labels"] >= 0)
+        elif spec["family"] == "queries":
+            found = _best_queries(found, spec)
         elif spec["family"] == "rcnn":
             found = decoding.region_candidates(found, size, spec)
         else:
@@ -54,8 +56,17 @@ class DetectorPipeline(Pipeline):
         return decoding.suppress(found, spec["nms_threshold"], spec["max_detections"])
 
 
+def _best_queries(found: decoding.Found, spec: Mapping[str, Any]) -> decoding.Found:
+    """The best pairs of query and class. A softmax's last class means no object."""
+    logits, is_softmax = found["class_logits"], spec["scores"] == "softmax"
+    scores = decoding.softmax(logits)[:, :-1] if is_softmax else decoding.sigmoid(logits)
+    best = np.argsort(-scores.ravel(), kind="stable")[: spec["max_detections"]]
+    rows, labels = np.divmod(best, scores.shape[1])
+    return {"boxes": found["query_boxes"][rows], "scores": scores[rows, labels], "labels": labels}
+
+
 class DetrPipeline(Pipeline):
-    """DETR-style detectors: pictures are stretched to the input, and boxes are shares of it.
+    """DETR-style models from elsewhere: pictures are stretched, and boxes are shares of the input.
 
     The original DETR, if it takes any size, gets the shorter side at `image_size` instead.
     """

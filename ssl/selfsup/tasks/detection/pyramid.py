@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -35,6 +35,7 @@ class Pyramid(nn.Module):
         channels: int,
         strides: Sequence[int],
         extra: str = "conv",
+        fusion: Callable[[list[int], int], nn.Module] = FeaturePyramidNetwork,
     ) -> None:
         super().__init__()
         self.strides = tuple(strides)
@@ -57,7 +58,7 @@ class Pyramid(nn.Module):
             self.sources.append(-depth)
             self.adapters.append(adapter)
             widths.append(width)
-        self.fpn = FeaturePyramidNetwork(widths, channels)
+        self.fpn = fusion(widths, channels)
         self.extras = nn.ModuleList()
         for position in range(len(self.strides) - len(widths)):
             convolution = nn.Conv2d(channels, channels, 3, stride=2, padding=1)

@@ -57,7 +57,7 @@ class DetectionScores(Scores):
             tables.append([header, *lines.values()])
         return tables
 
-    def plot(self, folder: str | Path) -> list[Path]:
+    def write_plots(self, folder: Path) -> list[Path]:
         """Write one precision-recall plot for each metric."""
         return [
             plot_precision_recall(

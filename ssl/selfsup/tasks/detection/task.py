@@ -15,7 +15,7 @@ from selfsup.console import logger, warn_once
 from selfsup.data.batches.pictures import verify
 from selfsup.data.dataset import BOXES, Dataset
 from selfsup.data.formats import with_format
-from selfsup.data.images import FileSet, ImageSet
+from selfsup.data.images import ImageSet
 from selfsup.data.names import IMAGE_SUFFIXES
 from selfsup.data.opening import all_files
 from selfsup.data.readers.files import files_in
@@ -31,9 +31,13 @@ from selfsup.tasks.base import Task
 from selfsup.tasks.definition import announced
 from selfsup.tasks.description import Description
 from selfsup.tasks.detection import writing
+from selfsup.tasks.detection.answers import BoxAnswerer
 from selfsup.tasks.detection.box_features import BoxPass
+from selfsup.tasks.detection.detr import DETR
+from selfsup.tasks.detection.detr_graph import QueryGraph
 from selfsup.tasks.detection.drawing import draw
 from selfsup.tasks.detection.graphs import DenseGraph, RegionGraph
+from selfsup.tasks.detection.mistakes import side_by_side
 from selfsup.tasks.detection.pipelines import DetectorPipeline, DetrPipeline
 from selfsup.tasks.detection.predictor import BoxPredictor, ValidationPredictor
 from selfsup.tasks.detection.scores import DetectionScores, metrics_for, score_detections
@@ -45,10 +49,9 @@ from selfsup.tasks.loaded import LoadedModel
 from selfsup.tasks.pipeline import Pipeline, Result
 from selfsup.tasks.results import Example, Workload
 from selfsup.tasks.scored_split import ScoredSplit
-from selfsup.tasks.sheets import contact_sheet, thumbnail
+from selfsup.tasks.sheets import contact_sheet
 
 _SURE = 0.5
-_FEWEST_SHOWN, _MOST_SHOWN = 8, 50  # early in training no box is sure, so show the best few
 
 
 @TASKS.register_module("detection")
@@ -57,7 +60,6 @@ class DetectionTask(Task):
     targets = BOXES
     evaluator_task = "detections"
     passes = {"boxes": BoxPass}
-    marker = writing.PREDICTIONS
     monitors = ("bbox_mAP",)
     bench_scores = ("bbox_mAP", "bbox_mAP_50", "bbox_mAP_75", "segm_mAP")
     full_score = 1
@@ -65,13 +67,20 @@ class DetectionTask(Task):
     any_size = True
     transfer_options = {"metrics": ("coco", "voc")}
 
+    answerer = BoxAnswerer
     write = staticmethod(writing.write)
 
     def open_data(self, data: DataSettings, dataset: Mapping[str, Any]) -> DataSettings:
-        data = dataclasses.replace(data, image_size=data.image_size or 640, crop_ratio=1.0)
+        """Without an image size, the images' own is taken, between 320 and 640 px."""
+        stated = data.image_size
+        data = dataclasses.replace(data, image_size=stated or 640, crop_ratio=1.0)
         with contextlib.suppress(NoTargets):  # a user's own data set may still read this source
             data = self.opened(data)
-            return with_format(data, announced(self.splits(data)).train)
+            images = announced(self.splits(data)).train
+            if stated is None and len(images):
+                usual = np.median([max(image.size) for image in images.boxes.images])
+                data = dataclasses.replace(data, image_size=int(np.clip(usual, 320, 640)))
+            return with_format(data, images)
         return data
 
     def evaluators(self, data: DataSettings, chosen: Any = None) -> list[Evaluator]:
@@ -85,6 +94,8 @@ class DetectionTask(Task):
     def graph(self, model: Any, postprocess: str = "full") -> Graph:
         if postprocess != "full" and model.has_masks:
             warn_once("Masks are drawn in the boxes that NMS keeps, so this export has none.")
+        if isinstance(model, DETR):
+            return QueryGraph(model, postprocess)
         return (RegionGraph if isinstance(model, FasterRCNN) else DenseGraph)(model, postprocess)
 
     def pipeline(self, description: Description) -> type[Pipeline]:
@@ -145,13 +156,8 @@ class DetectionTask(Task):
         return np.asarray(draw(picture, sure, model.classes, model.category_ids))
 
     def example(self, model: Description, images: ImageSet, prediction: Prediction) -> Example:
-        """The boxes are kept apart from the picture, for the page to draw."""
-        small, found = thumbnail(images.pixels.picture(prediction.picture), 480), prediction.result
-        count = np.clip((found.scores >= _SURE).sum(), _FEWEST_SHOWN, _MOST_SHOWN)
-        found = found.select(np.argsort(-found.scores, kind="stable")[:count])
-        boxes = found.boxes * np.tile(np.divide(small.shape, prediction.picture.shape)[1::-1], 2)
-        names = [model.classes[label] for label in found.labels]
-        return Example(Path(images.path(prediction.number)).name, small, boxes, found.scores, names)
+        truth, picture = images.boxes, images.pixels.picture(prediction.picture)
+        return side_by_side(picture, truth, prediction.number, prediction.result, model.classes)
 
     def log_pictures(self, model: Any, data: DataSettings, images: int) -> dict[str, np.ndarray]:
         loaded, held_out = self.load(model), self.splits(data).queries
@@ -168,12 +174,10 @@ class DetectionTask(Task):
         dataset = model.data.source
         if split is not None or not (isinstance(dataset, Dataset) and dataset.targets == BOXES):
             return super().images_to_predict(model, source, split)
-        paths = all_files(dataset)
+        paths = all_files(dataset).paths()
         folders = sorted({Path(path).parent for path in paths}) if os.path.isdir(source) else []
-        listed = set(map(Path, paths))
         beside = (path for folder in folders for path in files_in(folder, *IMAGE_SUFFIXES))
-        paths += [str(path) for path in beside if path not in listed]
-        return FileSet(paths, max_pixels=model.data.max_pixels)
+        return all_files(dataset, list(map(str, beside)))
 
     def workload(
         self,

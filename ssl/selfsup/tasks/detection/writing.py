@@ -1,9 +1,10 @@
-"""A detector's predictions as COCO results, and as pictures to look at."""
+"""A detector's predictions as COCO results with pictures to look at, or as a set."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,14 @@ from selfsup.data.dataset import BOXES, Dataset
 from selfsup.data.images import ImageSet
 from selfsup.data.readers.boxes.files import PREDICTIONS
 from selfsup.data.targets.boxes import Boxes
-from selfsup.data.targets.detections import category_ids_in, records, write_results
-from selfsup.errors import SelfsupError
+from selfsup.data.targets.detections import Detections, category_ids_in, records, write_results
+from selfsup.data.targets.shapes import decode
+from selfsup.data.writers.formats import Shape
+from selfsup.data.writers.outlines import outlines
 from selfsup.storage.atomic import atomic_path
+from selfsup.storage.outputs import reserve
+from selfsup.tasks import prelabels
+from selfsup.tasks.detection.answers import checked_threshold
 from selfsup.tasks.detection.drawing import draw
 from selfsup.tasks.inference import Prediction
 from selfsup.tasks.loaded import LoadedModel
@@ -29,17 +35,25 @@ def write(
     *,
     threshold: float = 0.5,
     pictures: bool = True,
+    format: str | None = None,
 ) -> Predictions:
     """Write `out/predictions.json`, and for each image a picture of what scores over `threshold`.
 
     The file holds every detection, since mAP needs the weak ones too. Pictures keep their paths
-    below the images' common folder, so equal names do not collide.
+    below the images' common folder, so equal names do not collide. With a `format`, `out` is a
+    set instead, of the images and the objects that reach `threshold`.
     """
-    if not 0 <= threshold <= 1:
-        raise SelfsupError(f"--threshold is a score from 0 to 1, not {threshold}.")
+    checked_threshold(threshold)
+    if format is not None:
+        copies = prelabels.with_copies(model, images, predictions, out, format)
+        shapes_of, known = partial(_shapes, threshold=threshold), model.description.category_ids
+        count = prelabels.write_shapes(copies, shapes_of, out, format, model.classes, known)
+        summary = f"Pre-labelled {count:,} objects that score at least {threshold:g}."
+        return Predictions(out, summary=summary, objects=count)
     annotated = _annotations(images, model.data.source)
     names, ids = relative_names(images.paths()), _image_ids(images, annotated, model.data.source)
-    targets = picture_paths(out, names, images) if pictures else []
+    reserve(out, [PREDICTIONS])
+    targets = picture_paths(out, names) if pictures else []
     classes, category_ids = model.classes, model.description.category_ids
     if annotated:
         fullest = max(annotated, key=lambda boxes: len(boxes.classes))
@@ -60,6 +74,16 @@ def write(
     found = f"{sum(counts):,} objects that score at least {threshold:g}"
     summary = f"Found {found} in {len(counts):,} images."
     return Predictions(out / PREDICTIONS, summary=summary, objects=sum(counts))
+
+
+def _shapes(found: Detections, threshold: float) -> list[Shape]:
+    sure = found.select(found.scores >= threshold)
+    boxes, labels = sure.boxes.tolist(), sure.labels.tolist()
+    if sure.masks is None:
+        return list(map(Shape, labels, boxes))
+    frames = sure.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]].round(2)  # for an empty mask
+    rings = [outlines(decode(code) > 0) or [frame] for code, frame in zip(sure.masks, frames)]
+    return list(map(Shape, labels, boxes, rings))
 
 
 def _annotations(images: ImageSet, source: Any) -> list[Boxes]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from selfsup.console import quoted
 from selfsup.data.dataset import LABELS, Dataset
+from selfsup.data.identity import among
 from selfsup.data.opening import has_masks, open_splits
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import Splits
@@ -15,6 +17,7 @@ from selfsup.errors import SelfsupError
 from selfsup.evaluation.base import Evaluator
 from selfsup.evaluation.build import build_evaluators, default_evaluators
 from selfsup.registry import TASKS
+from selfsup.storage.seen import Seen
 from selfsup.tasks.base import Task
 from selfsup.tasks.description import Description
 from selfsup.tasks.features.pipeline import FeaturePipeline
@@ -52,13 +55,13 @@ class FeatureTask(Task):
     ) -> Predictions:
         raise SelfsupError(
             f"{model.name} is a backbone, and has no head to predict with. Train one: selfsup "
-            f"train linear (or fcos, or segment) --weights {model.name} --data DIR"
+            f"train linear (or fcos, or segment) --weights {quoted(model.name)} --data DIR"
         )
 
     def evaluate(self, model: LoadedModel, data: ScoredSplit, *_: Any, **__: Any) -> Scores:
         raise SelfsupError(
             f"{model.name} is a backbone, and has no head. To score it, run: "
-            f"selfsup probe {model.name} --data {data.data}"
+            f"selfsup probe {quoted(model.name)} --data {quoted(data.data)}"
         )
 
     def workload(self, description: Description, data: ScoredSplit, scored: bool) -> Workload:
@@ -85,14 +88,18 @@ def backbone_evaluators(
     labelled = splits.bank is not None
     if not chosen and not labelled and has_masks(data):
         chosen = ["PatchKNN", "RankMe", "Spread"]
-    few = has_few(splits) and not learned_the_bank  # leave-one-out would flatter a trained head
+    few = has_few(splits, data.seen) and not learned_the_bank
     return build_evaluators(chosen or default_evaluators(labelled, few), labelled)
 
 
-def has_few(splits: Splits) -> bool:
+def has_few(splits: Splits, seen: Seen) -> bool:
     """Whether so few labelled images are held out that leave-one-out scores should be added.
 
-    A user's own val split may differ from the bank on purpose, so its limit is lower.
+    A user's own val split may differ from the bank on purpose, so its limit is lower. They add
+    little if the weights have learned from most of the bank, which they then leave out.
     """
     enough = 1000 if splits.query_split == "holdout" else 200
-    return splits.bank is not None and len(splits.queries) < enough and len(splits.bank) <= 10_000
+    if splits.bank is None or len(splits.queries) >= enough or len(splits.bank) > 10_000:
+        return False
+    is_unrecorded = seen.earlier is not None and seen.earlier.supervised
+    return not is_unrecorded and among(splits.bank, seen.learned).mean() < 0.5

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from selfsup.data.batches.evaluation import EvaluationSet
-from selfsup.data.images import ImageSet
+from selfsup.data.identity import among, image_keys
+from selfsup.data.images import Chain, ImageSet
 from selfsup.data.opening import open_splits, resolve_settings
 from selfsup.data.settings import DataSettings
+from selfsup.data.splits import Splits
 from selfsup.data.views.pairs import ViewPairs
 from selfsup.errors import SelfsupError
 from selfsup.evaluation.arrays import sample_rows
@@ -28,6 +30,7 @@ from selfsup.ops.device import device_of, inference_batch
 from selfsup.ops.distributed import rank
 from selfsup.storage.pixel_format import RGB
 from selfsup.storage.preprocessing import Preprocessing
+from selfsup.storage.seen import Seen, as_keys
 from selfsup.tasks.collect import join, own_rows
 from selfsup.tasks.passes import Pass
 from selfsup.weights.load import load_backbone
@@ -36,6 +39,7 @@ Encoder = Callable[[Tensor], Tensor]
 
 _HALF_PRECISION_FROM = 2**28  # values in the bank: 1 GB as float32
 _HALF_MAX = torch.finfo(torch.float16).max
+_FEW = 8  # held-out images
 _VIEWED_IMAGES, _VIEW_PAIRS = 128, 4
 
 
@@ -59,11 +63,18 @@ def _encoder(model: Any, preprocessing: Preprocessing) -> Encoder:
     return encode
 
 
-def _groups(images: ImageSet | None, rows: dict[str, Tensor]) -> np.ndarray | None:
-    """The groups of those images that could be read."""
-    if images is None or images.groups is None or not rows:
-        return None
-    return np.asarray(images.groups)[rows["index"].numpy()]
+def _groups(splits: Splits) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The groups of the queries and of the bank. Without any, copies of an image form one."""
+    queries, bank = splits.queries, splits.bank
+    if bank is None or queries.groups is not None or bank.groups is not None:
+        return queries.groups, None if bank is None else bank.groups
+    keys = image_keys(queries), image_keys(bank)
+    return keys if len(as_keys(*keys)) < len(queries) + len(bank) else (None, None)
+
+
+def _readable(values: np.ndarray | None, rows: dict[str, Tensor]) -> np.ndarray | None:
+    """The values of those images that could be read."""
+    return None if values is None or not rows else np.asarray(values)[rows["index"].numpy()]
 
 
 class FeaturePass(Pass):
@@ -76,6 +87,15 @@ class FeaturePass(Pass):
         self.needs = {need for evaluator in self.evaluators for need in evaluator.needs}
         with ranks.together():
             self.splits = open_splits(data)
+        self.scored, self.chooses = self.splits.queries, self.splits.chooses
+        self._has_few = len(self.scored) < _FEW and self.splits.query_split != "train"
+        if self._has_few and self.evaluators and not self.needs & {"labels", "bank"}:
+            # Scores without labels need no held-out images, so training images make up the number.
+            train = self.splits.train
+            more = train.subset(sorted(train.sample_indices(2 * _FEW)))
+            self.splits = dataclasses.replace(
+                self.splits, queries=Chain([self.scored, more]), bank=None
+            )
         for evaluator in self.evaluators:
             if self.splits.bank is None and evaluator.needs & {"labels", "bank"}:
                 raise SelfsupError(
@@ -89,6 +109,7 @@ class FeaturePass(Pass):
     def run(self, model: Any) -> dict[str, float]:
         sharded = [e for e in self.evaluators if isinstance(e, NeighbourEvaluator)]
         whole_bank = any("bank" in e.needs for e in self.evaluators if e not in sharded)
+        whole_bank |= self._has_few
         data, own_bank = self._extract(model, share_queries=bool(sharded), join_bank=whole_bank)
         parts = {}
         if sharded:
@@ -163,6 +184,10 @@ class FeaturePass(Pass):
         whole = join({key: rows for key, rows in bank.items() if join_bank or key != "features"})
         if not ranks.from_all(bool(queries))[0]:
             raise SelfsupError("None of the validation images can be read. Try `selfsup check`.")
+        groups, learned = _groups(self.splits), None
+        if self.splits.bank is not None:
+            seen = self.data.seen | getattr(model, "seen_images", Seen())
+            learned = among(self.splits.bank, seen.learned)
         data = Features(
             queries=queries.get("features", torch.empty(0)),
             query_labels=queries.get("labels"),
@@ -171,8 +196,9 @@ class FeaturePass(Pass):
             classes=self.splits.queries.classes,
             views=None if pairs is None else (pairs[:, 0], pairs[:, 1]),
             device=str(device),
-            query_groups=_groups(self.splits.queries, queries),
-            bank_groups=_groups(self.splits.bank, whole),
+            query_groups=_readable(groups[0], queries),
+            bank_groups=_readable(groups[1], whole),
+            bank_learned=_readable(learned, whole),
             many_views=many,
             teachers=self._teachers,
         )
@@ -184,7 +210,9 @@ class FeaturePass(Pass):
             if isinstance(teacher, Teacher) and teacher not in self._teachers:
                 with ranks.together():
                     backbone = load_backbone(teacher.weights)
-                values = backbone.preprocessing.at(teacher.image_size, self.data.crop_ratio)
+                values = backbone.preprocessing.for_new_model(
+                    teacher.image_size, self.data.crop_ratio
+                )
                 model = Model(backbone=backbone, preprocessing=values.to_dict()).eval().to(device)
                 data = dataclasses.replace(self.data, image_size=None)
                 own = FeaturePass([], data, workers=self.workers)
@@ -196,7 +224,8 @@ class FeaturePass(Pass):
         if isinstance(own, Preprocessing):
             return own.at(self.data.image_size, self.data.crop_ratio)
         data = resolve_settings(self.data)
-        return Preprocessing().at(data.image_size, data.crop_ratio).with_pixels(data.pixels or RGB)
+        usual = Preprocessing().for_new_model(data.image_size, data.crop_ratio)
+        return usual.with_pixels(data.pixels or RGB)
 
     def _images(self, name: str, preprocessing: Preprocessing) -> EvaluationSet:
         if (name, preprocessing) not in self._sets:

@@ -19,7 +19,12 @@ class SegmenterPipeline(Pipeline):
     """One pass: a picture at the model's scale, or smaller if the window has no room for that.
 
     It adds `window`, the largest input, to the description's `decoding`.
+
+    Attributes:
+        with_scores: Whether results also have `scores`, the probability of each pixel's class.
     """
+
+    with_scores = False
 
     def __init__(
         self, signature: Signature, description: Description, size: int | Size | None = None
@@ -56,10 +61,14 @@ class SegmenterPipeline(Pipeline):
 
     def finish(self, outputs: Mapping[str, Any], frames: Sequence[Frame]) -> list[Result]:
         """`mask` has the class indices at the picture's own size."""
-        return [
-            {"mask": likeliest(np.asarray(logits)[:, : seen[0], : seen[1]], size)}
-            for logits, (size, seen) in zip(outputs["logits"], frames)
-        ]
+        results = []
+        for padded, (size, seen) in zip(outputs["logits"], frames):
+            logits = np.asarray(padded, np.float32)[:, : seen[0], : seen[1]]
+            results.append({"mask": likeliest(logits, size)})
+            if self.with_scores:
+                highest = 1 / np.exp(logits - logits.max(0)).sum(0)
+                results[-1]["scores"] = geometry.resize_sharply(highest[..., None], size)[..., 0]
+        return results
 
 
 def likeliest(scores: np.ndarray, size: Size) -> np.ndarray:

@@ -9,15 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from selfsup.data.geometry import FIT, Windows
+from selfsup.data.geometry import FIT, Size, Windows
 from selfsup.errors import SelfsupError
 from selfsup.tasks.description import Description
 from selfsup.tasks.detection.slicing import Slicing
 from selfsup.tasks.inference import Predictor
 from selfsup.tasks.loaded import LoadedModel
+from selfsup.tasks.pipeline import Result
+from selfsup.tasks.segmentation.pipeline import SegmenterPipeline
 
 _BATCH_VALUES = 2**25  # the most logits in one pass; activations take about as much again
 
@@ -59,12 +62,22 @@ class MaskPredictor(Predictor):
             model.pipeline = type(steps)(steps.signature, model.description, side)
         self.windows = Windows(size, slicing.overlap)
 
-    def __call__(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def keep_scores(self) -> None:
+        """From now on, give each mask together with the probability of each pixel's class."""
+        assert isinstance(self.model.pipeline, SegmenterPipeline)
+        self.model.pipeline.with_scores = True
+
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Any]:
         sizes = [(picture.shape[0], picture.shape[1]) for picture in pictures]
         pieces = (p[window] for p, s in zip(pictures, sizes) for window, _ in self.windows.cut(s))
-        masks = self._run(pieces)
-        return [self.windows.join(size, masks) for size in sizes]
+        results = self._run(pieces)
+        return [self._join(size, results) for size in sizes]
 
-    def _run(self, pieces: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    def _join(self, size: Size, results: Iterator[Result]) -> Any:
+        own = list(islice(results, len(self.windows.cut(size))))
+        whole = [self.windows.join(size, (part[key] for part in own)) for key in own[0]]
+        return tuple(whole) if "scores" in own[0] else whole[0]
+
+    def _run(self, pieces: Iterator[np.ndarray]) -> Iterator[Result]:
         while batch := list(islice(pieces, self.batch_size)):
-            yield from (result["mask"] for result in self.model.run(batch))
+            yield from self.model.run(batch)

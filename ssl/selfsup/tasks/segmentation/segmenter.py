@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from selfsup.data.geometry import checked_scale
 from selfsup.errors import SelfsupError
+from selfsup.models.freeze import checked_thaw
 from selfsup.models.model import Model
 from selfsup.ops.distributed import all_reduce_sum
 from selfsup.ops.precision import full_precision
@@ -99,10 +100,13 @@ class Segmenter(PixelClassifier):
 
     Args:
         channels: The decoder's width at its finest level. None: 32, or 64 for over 32 classes.
+        thaw: The share of the run before the backbone begins to learn. A step without it takes
+            under half the time, and a new head needs many steps.
     """
 
-    def __init__(self, *, channels: int | None = None, **model: Any) -> None:
+    def __init__(self, *, channels: int | None = None, thaw: float = 0.0, **model: Any) -> None:
         super().__init__(**model)
+        self.thaw = checked_thaw(thaw)
         if channels is not None and (not isinstance(channels, int) or channels < 1):
             raise SelfsupError(f"model.channels must be a positive whole number, not {channels!r}.")
         backbone, count = self.backbone, len(self.classes)
@@ -113,7 +117,7 @@ class Segmenter(PixelClassifier):
         self.size_divisor = math.lcm(self.size_divisor, *self.decoder.strides)
 
     def logits(self, images: Tensor) -> Tensor:
-        return self.decoder(images, self.backbone.feature_maps(images))
+        return self.decoder(images, self.feature_maps(images))
 
     def rate_factor(self, name: str) -> float:
         """A transformer backbone needs a lower learning rate than a convolutional one."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from selfsup.data.dataset import MASKS
 from selfsup.data.formats import with_format
-from selfsup.data.geometry import round_up
+from selfsup.data.geometry import resize, round_up
 from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
 from selfsup.errors import NoTargets, SelfsupError
@@ -33,6 +33,7 @@ from selfsup.tasks.pipeline import Pipeline
 from selfsup.tasks.results import Example, Workload
 from selfsup.tasks.scored_split import ScoredSplit
 from selfsup.tasks.segmentation import writing
+from selfsup.tasks.segmentation.answers import MaskAnswerer
 from selfsup.tasks.segmentation.drawing import overlay
 from selfsup.tasks.segmentation.patches import PatchPass
 from selfsup.tasks.segmentation.pipeline import SegmenterPipeline
@@ -62,12 +63,12 @@ class SegmentationTask(Task):
     targets = MASKS
     evaluator_task = "masks"
     passes = {"patches": PatchPass}
-    marker = writing.LEGEND
     monitors = ("mIoU",)
     bench_scores = ("mIoU", "mDice")
     fixed_shapes = False
     any_size = True
 
+    answerer = MaskAnswerer
     write = staticmethod(writing.write)
 
     def open_data(self, data: DataSettings, dataset: Mapping[str, Any]) -> DataSettings:
@@ -133,8 +134,12 @@ class SegmentationTask(Task):
     def example(self, model: Description, images: ImageSet, prediction: Prediction) -> Example:
         shown = images.pixels.picture(prediction.picture)
         left, right = (self.draw(model, shown, m) for m in (prediction.mask, prediction.result))
-        both = np.hstack([left, np.full_like(left[:, :4], 255), right])
-        return Example(f"{Path(images.path(prediction.number)).name}: true, predicted", both)
+        truth, mistakes = prediction.mask, shown // 2
+        assert truth is not None
+        mistakes[(truth >= 0) & (truth != prediction.result)] = (255, 0, 0)
+        gap, third = np.full_like(left[:, :4], 255), resize(mistakes, left.shape[:2])
+        name = f"{Path(images.path(prediction.number)).name}: true, predicted, mistakes"
+        return Example(name, np.hstack([left, gap, right, gap, third]))
 
     def scored_images(
         self, model: Description, data: ScoredSplit, **options: Any

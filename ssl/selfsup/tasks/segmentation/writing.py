@@ -1,4 +1,4 @@
-"""A segmenter's predictions as masks of class indices, and as pictures to look at."""
+"""A segmenter's predictions as masks of class indices, with pictures to look at, or as a set."""
 
 from __future__ import annotations
 
@@ -6,16 +6,20 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from selfsup.data.images import ImageSet
-from selfsup.errors import SelfsupError
-from selfsup.storage.atomic import atomic_path, write_json
+from selfsup.data.writers.formats import Shape, write_voc_masks
+from selfsup.data.writers.outlines import outlines
+from selfsup.storage.atomic import atomic_path, write_json, write_text
+from selfsup.storage.outputs import reserve
+from selfsup.tasks import prelabels
 from selfsup.tasks.inference import Prediction
 from selfsup.tasks.loaded import LoadedModel
 from selfsup.tasks.output_paths import picture_paths, relative_names
 from selfsup.tasks.results import Predictions
-from selfsup.tasks.segmentation.drawing import class_colours, overlay
+from selfsup.tasks.segmentation.drawing import class_colours, is_background, overlay
 
 LEGEND = "legend.json"
 FORMAT_VERSION = 1
@@ -29,19 +33,25 @@ def write(
     out: Path,
     *,
     pictures: bool = True,
+    format: str | None = None,
 ) -> Predictions:
     """Write `masks/`, `overlays/` and `legend.json`, which gives each index's name and colour.
 
     Files keep their paths below the images' common folder, so equal names do not collide.
+    With a `format`, `out` is a set instead: of masks for `voc`, and else of polygons.
     """
-    if not (out / LEGEND).exists() and next((out / "masks").glob("*"), None):
-        raise SelfsupError(
-            f"{out / 'masks'} holds files that `predict` did not write. Choose another --out."
+    if format is not None:
+        _write_set(
+            model, prelabels.with_copies(model, images, predictions, out, format), out, format
         )
+        return Predictions(out, summary=f"Pre-labelled {len(model.classes)} classes.")
+    reserve(
+        out, [LEGEND, "classes.txt", "masks/"]
+    )  # predicted masks are never mixed with true ones
     names = relative_names(images.paths())
     stems = [os.path.splitext(name)[0] for name in names]
-    masks = picture_paths(out / "masks", [f"{stem}.png" for stem in stems], images)
-    overlays = picture_paths(out / "overlays", [f"{stem}.jpg" for stem in stems], images)
+    masks = picture_paths(out, [f"masks/{stem}.png" for stem in stems])
+    overlays = picture_paths(out, [f"overlays/{stem}.jpg" for stem in stems if pictures])
     legend = [
         {"index": index, "name": name, "colour": f"#{colour.tobytes().hex()}"}
         for index, (name, colour) in enumerate(
@@ -49,6 +59,7 @@ def write(
         )
     ]
     write_json(out / LEGEND, {"format_version": FORMAT_VERSION, "classes": legend})
+    write_text(out / "classes.txt", "".join(f"{name}\n" for name in model.classes))
     done = 0
     for index, picture, mask, _ in predictions:
         with atomic_path(masks[index]) as scratch:
@@ -61,3 +72,24 @@ def write(
         done += 1
     summary = f"Segmented {done:,} images into {len(model.classes)} classes."
     return Predictions(out / "masks", summary=summary)
+
+
+def _write_set(
+    model: LoadedModel, copies: Iterable[tuple[Path, Prediction]], out: Path, format: str
+) -> None:
+    if format == "voc":
+        colours = class_colours(len(model.classes))
+        colours[[name == "background" for name in model.classes]] = 0  # as CVAT has it
+        write_voc_masks(out, ((f, each.result) for f, each in copies), model.classes, colours)
+        return
+    drawn = [index for index, name in enumerate(model.classes) if not is_background(name)]
+
+    def shapes_of(mask: np.ndarray) -> list[Shape]:
+        return [
+            Shape(label, [*ring.min(0).tolist(), *ring.max(0).tolist()], [ring])
+            for label, index in enumerate(drawn)
+            for ring in outlines(mask == index)
+        ]
+
+    names, ids = [model.classes[index] for index in drawn], range(1, len(drawn) + 1)
+    prelabels.write_shapes(copies, shapes_of, out, format, names, ids)

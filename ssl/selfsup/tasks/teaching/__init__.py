@@ -1,0 +1,1 @@
+"""Teaching a detector or a segmenter on a pool of images without annotations."""
