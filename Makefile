@@ -7,7 +7,7 @@ demo: .venv/core.stamp
 	$(BIN)/selfsup demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The acceptance run for a machine with a GPU. ARGS="--device cpu --small" is its form for a CPU.
 test-gpu: .venv/dev.stamp

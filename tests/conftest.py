@@ -18,9 +18,16 @@ settings.load_profile("selfsup")
 # Test models are tiny and tests run side by side: more threads would only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Tests compare runs closely, and must do so on every CPU.
+os.environ["SELFSUP_BFLOAT16"] = "0"
 # lightly, our oracle, asks its maker's server for the latest version unless told it has.
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("tools", "release"))
 
 
 def pytest_runtest_setup(item):

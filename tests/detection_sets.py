@@ -1,6 +1,8 @@
 """Small generated detection sets, written in each format."""
 
 import json
+import os
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,9 @@ def scenes(count, seed=0, size=SIZE):
 
 def write_picture(path, objects, size=SIZE):
     picture = Image.new("RGB", size, (110, 110, 110))
+    if not objects:  # so that it is no copy of another empty picture
+        name = "/".join(Path(path).parts[-2:])
+        picture.putpixel((0, 0), tuple(zlib.crc32(os.fsencode(name)).to_bytes(4, "big")[:3]))
     for label, (x1, y1, x2, y2) in objects:
         ImageDraw.Draw(picture).rectangle((x1, y1, x2 - 1, y2 - 1), fill=CLASSES[label])
     Path(path).parent.mkdir(parents=True, exist_ok=True)

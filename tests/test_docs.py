@@ -91,7 +91,7 @@ def test_the_readme_from_a_folder_to_a_benchmark(tmp_path, monkeypatch, capsys):
     for words in commands(ROOT / "README.md"):
         assert main(shortened(words)) == 0, words
     assert "runtime" in capsys.readouterr().out.lower()
-    for made in ("adapted/report.html", "predictions/predictions.csv", "detector.onnx.json"):
+    for made in ("found/report.html", "predictions/predictions.csv", "detector.onnx.json"):
         assert Path(made).is_file()
 
 

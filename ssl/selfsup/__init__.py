@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from selfsup.api.evaluate import evaluate as evaluate
     from selfsup.api.evaluate import score as score
     from selfsup.api.export import export as export
+    from selfsup.api.load_model import load_model as load_model
     from selfsup.api.pack import pack as pack
     from selfsup.api.predict import predict as predict
     from selfsup.api.probe import probe as probe
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
 # The commands' functions, by whether they print when `verbose` is not given.
 _VERBOSE = ("train", "auto", "probe", "embed", "export")
 _SILENT = (
-    *("check", "select", "evaluate", "score", "predict"),
+    *("check", "select", "evaluate", "score", "predict", "load_model"),
     *("transfer", "bench", "report", "pack", "doctor"),
 )
 _NAMES = {

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import logging
 import os
+import re
+import shlex
 import sys
 import threading
 import time
@@ -33,6 +35,13 @@ def printable(text: str) -> str:
     """`text` with escapes for what the console cannot show, such as a name that is not UTF-8."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def quoted(word: object) -> str:
+    """`word` as one argument of a shell command. Use it in every line that is meant for pasting."""
+    text = str(word)
+    # Double quotes are easier to read around single ones, where nothing in them is special.
+    return f'"{text}"' if "'" in text and not re.search(r'["$`\\!]', text) else shlex.quote(text)
 
 
 class _Console(logging.Handler):

@@ -1,5 +1,7 @@
 import importlib
+import json
 import shlex
+import shutil
 import time
 
 import numpy as np
@@ -10,17 +12,19 @@ from sklearn.metrics import average_precision_score
 from sklearn.preprocessing import normalize
 
 import selfsup
-from selfsup.cli.main import main
+from selfsup.cli.main import main, parse
 from selfsup.evaluation.leave_one_out import ClassRanking
 from selfsup.evaluation.outcomes import Outcomes
-from selfsup.search import choice, starts
-from selfsup.search.searcher import Searcher
+from selfsup.search import backbone_plan, choice, starts
+from selfsup.storage.atomic import CannotWrite
 from selfsup.storage.auto import Candidate, Search
+from selfsup.weights.history import seen_by
 from selfsup.weights.starts import find_starts
 from tests.processes import on_processes
-from tests.tiny import assert_same_state
+from tests.tiny import assert_same_state, write_classes, write_splits
 
 auto = importlib.import_module("selfsup.api.auto")
+KEY = "ranking_mAP"
 LABELS = torch.arange(100) % 10
 
 
@@ -45,7 +49,7 @@ def test_ranking_is_scikit_learns_average_precision_without_the_own_group():
 def candidate(name, rng, noise):
     """A model whose features are its classes' corners, plus noise."""
     found = ranking(np.eye(10)[LABELS] + noise * rng.normal(size=(100, 10)))
-    outcomes = choice.stored(found.outcomes[choice.KEY])
+    outcomes = choice.stored(found.outcomes[KEY])
     return Candidate(name, "try", name, scores=dict(found), outcomes=outcomes)
 
 
@@ -80,9 +84,12 @@ def test_a_search_survives_a_failure_and_a_stop(splits, start, tmp_path):
     trouble = {"try_simclr_overhead": MemoryError(), "try_simclr_photo": KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
         search(splits, start, folder, made, trouble)
-    assert selfsup.load_backbone(folder).spec == selfsup.load_backbone(start).spec
-    with pytest.raises(selfsup.SelfsupError, match="has not ended"):
-        selfsup.report(folder)
+    for use in (selfsup.report, selfsup.load_backbone, lambda f: selfsup.export(f, f / "w.onnx")):
+        with pytest.raises(selfsup.SelfsupError, match="is not finished") as caught:
+            use(folder)
+    asked = vars(parse("auto", shlex.split(str(caught.value).partition("run: ")[2])[2:]))
+    assert asked["resume"] and asked["minutes"] == 100 and asked["weights"] == [start]
+    assert asked["cfg_options"] == {"data.channels": [2, 1, 0]} and asked["work_dir"] == str(folder)
     for changes, message in (({}, "Add --resume"), ({"resume": True, "seed": 1}, "seed was 0")):
         with pytest.raises(selfsup.SelfsupError, match=message):
             search(splits, start, folder, made, **changes)
@@ -124,7 +131,7 @@ def test_the_folder_stands_for_a_run_that_wins(splits, start, tmp_path, monkeypa
 
 
 def test_the_default_takes_over_from_a_final_run_that_fails(splits, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(Searcher, "explore", lambda _, __, plan: plan | {"views": "photo"})
+    monkeypatch.setattr(backbone_plan, "_explore", lambda *given: given[2] | {"views": "photo"})
     made, trouble = [], {"final_simclr_photo": MemoryError(), "final_simclr": KeyboardInterrupt()}
     with pytest.raises(KeyboardInterrupt):
         search(splits, start, tmp_path, made, trouble)
@@ -156,12 +163,13 @@ def test_starts_offline_and_for_a_fixed_backbone(start, monkeypatch):
         return selfsup.load_backbone(name)
 
     monkeypatch.setattr(starts, "load_backbone", offline)
-    candidates, notes = starts.starts_and_teachers([start], None, "resnet18", on_gpu=False)
+    request = {"weights": [start], "teacher": None, "backbone": "resnet18", "task": "backbone"}
+    candidates, notes = starts.starts_and_teachers(request, on_gpu=False)
     roles = [(each.role, each.weights) for each in candidates]
     assert roles == [("start", "random:resnet18"), ("teacher", start)]
     assert "trained from scratch" in notes[-1]
     with pytest.raises(selfsup.SelfsupError, match="Cannot download"):
-        starts.starts_and_teachers(["timm:resnet18"], None, None, on_gpu=False)
+        starts.starts_and_teachers(request | {"weights": ["timm:resnet18"]}, on_gpu=False)
 
 
 def test_from_scratch_the_backbone_learns_at_the_full_rate(splits, start, tmp_path):
@@ -188,7 +196,92 @@ def test_a_try_that_is_credibly_better_wins_where_the_final_run_is_not():
         effects = np.random.default_rng(0).normal(size=100) * 0.1 * (name != "start")
         effects = np.roll(effects, len(name))
         outcomes = choice.stored(Outcomes(50 + gain, effects))
-        return Candidate(name, "try", name, scores={choice.KEY: 50 + gain}, outcomes=outcomes)
+        return Candidate(name, "try", name, outcomes=outcomes)
 
     winner, _ = choice.decide(run("start", 0), [run("final", 1.6), run("try", 2.2)])
     assert winner.name == "try"
+
+
+def test_resuming_scores_every_candidate_on_the_labels_of_today(start, tmp_path):
+    data, folder, made = write_splits(tmp_path / "set", (8, 8), (3, 3)), tmp_path / "auto", []
+    options = {"minutes": 1, "resume": True}
+    before = search(data, start, folder, made, **options).named(start).scores[KEY]
+    assert search(data, start, folder, made, **options).notes[-1].startswith("The time is too")
+    (data / "train/class0/0.png").rename(data / "train/class1/corrected.png")
+    for more in (0, 1):
+        if more:
+            write_classes(tmp_path / "more", [1], seed=9)
+            (tmp_path / "more/class0/0.png").rename(data / "train/class0/added.png")
+        found = search(data, start, folder, made, **options)
+        for each in (found.named(start), found.named("final_simclr")):
+            keys = {"data.channels": (2, 1, 0)}
+            fresh = selfsup.probe(
+                found.path(each), data, evaluators=[ClassRanking()], cfg_options=keys
+            )
+            assert each.scores[KEY] == pytest.approx(fresh[KEY]) != before
+            assert len(each.outcomes["effects"]) == 22 + more
+    assert made == ["final_simclr"] and "scored again" in (folder / "report.html").read_text()
+
+
+def test_a_start_that_wins_is_used_as_it_was_scored(tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(16):
+        tile = rng.integers(0, 2000, (24, 24, 6)) + 1500 * (np.arange(6) == 3 + index % 2)
+        (folder := tmp_path / "tiles" / f"class{index % 2}").mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{index}.tif", tile.astype(np.uint16), photometric="minisblack")
+    public = selfsup.export("random:resnet18", tmp_path / "public.pth", "torchvision")
+    (tmp_path / "public.pth.json").unlink()
+    arguments = dict(image_size=16, cfg_options={"data.channels": [3, 4, 5]}, minutes=1e-3)
+    found = search(folder.parent, str(public), tmp_path / "auto", [], **arguments)
+    expects = selfsup.load_backbone(found).preprocessing
+    assert found.winner == str(public) and expects.image_size == 16
+    again = selfsup.probe(found, folder.parent, evaluators=[ClassRanking()], workers=0)
+    assert again[KEY] == pytest.approx(found.named(found.winner).scores[KEY]) and again[KEY] > 80
+
+
+def test_a_test_split_never_chooses(splits, start, tmp_path):
+    data = shutil.copytree(splits, tmp_path / "set")
+    (data / "val").rename(data / "test")
+    found = search(data, start, tmp_path / "auto", [], minutes=1)
+    assert {len(each.outcomes["effects"]) for each in found.candidates} == {48}
+    assert len(seen_by(found).chose) == 48
+    with pytest.raises(selfsup.SelfsupError, match="must not choose"):
+        selfsup.auto(
+            data, data / "test", minutes=1, work_dir=tmp_path / "b", weights=start, teacher=start
+        )
+
+
+@pytest.mark.parametrize("error", [CannotWrite("No space left"), RuntimeError("No space left")])
+def test_a_search_without_a_sound_run_fails_and_can_be_resumed(error, splits, start, tmp_path):
+    made = []
+    with pytest.raises(selfsup.SelfsupError, match=r"(?s)No space left.*selfsup auto --resume"):
+        search(splits, start, tmp_path, made, {"final_simclr": error}, minutes=1)
+    found = search(splits, start, tmp_path, made, minutes=1, resume=True)
+    assert made == ["final_simclr"] * 2 and found.named("final_simclr").scores
+
+
+def test_a_search_of_format_1_is_scored_again_when_it_resumes(splits, start, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        search(splits, start, tmp_path, [], {"final_simclr": KeyboardInterrupt()}, minutes=1)
+    old = json.loads((tmp_path / "auto.json").read_text()) | {"format_version": 1}
+    score = old["candidates"][0]["scores"][KEY]
+    del old["minutes"], old["metric"], old["request"]["task"]
+    for each in old["candidates"]:
+        del each["labels"], each["speed"]
+        each["scores"] = dict.fromkeys(each["scores"], 0)
+        each["options"].pop("cfg_options", None)
+    (tmp_path / "auto.json").write_text(json.dumps(old))
+    found = search(splits, start, tmp_path, [], minutes=1, resume=True)
+    assert found.winner and found.candidates[0].scores[KEY] == score
+
+
+def test_a_classifier_comes_from_the_leading_backbone(splits, start, tmp_path):
+    made = []
+    found = search(splits, start, tmp_path / "auto", made, minutes=1, task="classification")
+    assert (
+        made == ["final_simclr", "classifier"] and "selftrain" in found.named("classifier").command
+    )
+    own, run = (selfsup.evaluate(each, splits) for each in (found, found.winning_run))
+    assert own["top1"] == run["top1"] == found.named("classifier").scores["head0_top1"]
+    assert len(seen_by(found).learned) == 48 and len(seen_by(found).chose) == 60
+    assert selfsup.predict(found, splits / "val", tmp_path / "out").images == 12

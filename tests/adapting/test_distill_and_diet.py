@@ -81,7 +81,7 @@ def test_a_weaker_teacher_is_pointed_out_before_training(start, tmp_path, capsys
     for colour in ("red", "green", "blue"):
         (splits / colour).mkdir(parents=True)
         for index in range(8):
-            Image.new("RGB", (16, 16), colour).save(splits / colour / f"{index}.png")
+            Image.new("RGB", (16, 16 + index), colour).save(splits / colour / f"{index}.png")
     content = last_checkpoint(start)
     first = next(value for value in content["state_dict"].values() if value.ndim == 4)
     first.zero_()

@@ -18,6 +18,7 @@ from tests.tiny import assert_same_state, last_checkpoint, train_tiny
 
 WEIGHTS = {"weights": "timm:resnet18.a1_in1k"}
 QUIET = {"custom_hooks": []}
+PROGRESSIVE = "train_dataloader.dataset.progressive"
 
 
 def changed(folder, start):
@@ -34,6 +35,26 @@ def test_only_the_last_stages_learn_and_no_statistics_move(splits, start, tmp_pa
     assert "the last 2 of 3 stages learn" in capsys.readouterr().out
     whole = train_tiny(splits, tmp_path / "all", options={"adapt": False}, weights=start, epochs=1)
     assert changed(whole, start) == set(backbone.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "first_size", "stages"),
+    [
+        ({"adapt.small_views": 8}, 0.5, 1),
+        ({"adapt.small_views": 12}, None, 2),
+        ({"adapt.small_views": 8, "adapt.share": 1, PROGRESSIVE: False}, False, 3),
+    ],
+)
+def test_a_cpu_is_spared_on_large_images(options, first_size, stages, splits, start, tmp_path):
+    given = dict(weights=start, image_size=16, iters=4)
+    whole = train_tiny(splits, tmp_path / "whole", options=QUIET | options, **given)
+    config = last_checkpoint(whole.work_dir)["config"]
+    assert config["train_dataloader"]["dataset"].get("progressive") == first_size
+    assert f"the last {stages} of 3 stages" in (whole.work_dir / "train.log").read_text()
+    paused = QUIET | options | {"train_cfg.stop_at_iter": 2}
+    train_tiny(splits, tmp_path / "parts", options=paused, **given)
+    parts = train_tiny(splits, tmp_path / "parts", options=QUIET | options, resume=True, **given)
+    assert_same_state(whole, parts)
 
 
 @pytest.mark.parametrize(("share", "frozen"), [(None, 4), (0.5, 3), (1, 0)])
@@ -91,7 +112,8 @@ def test_only_recipes_for_any_folder_adapt_and_only_real_weights(name):
     for weights in ("random:resnet18", *WEIGHTS.values()):
         config = compose(name, {"weights": weights})
         paper = name.endswith(("_imagenet", "_cifar10")) or name == "demo"
-        adapts = name == "selftrain" or (recipes()[name].parent.name == "pretrain" and not paper)
+        pretrains = recipes()[name].parent.name == "pretrain"
+        adapts = name in ("selftrain", "detr", "detect", "segment") or (pretrains and not paper)
         if adapts and weights in WEIGHTS.values():
             assert config["adapt"]["enable"] is True
         else:
@@ -125,7 +147,7 @@ def test_a_preset_only_softens_and_twice_is_once(name):
         before, after = (View(**{k: v for k, v in each.items() if k != "type"}) for each in pair)
         assert after.scale[0] >= before.scale[0] and after.gray_prob <= before.gray_prob
         assert all(now <= then for now, then in zip(after.jitter, before.jitter))
-        assert (after.quarter_turns > 0) == (name in ("overhead", "microscopy"))
+        assert (after.quarter_turns > 0) == (name in ("overhead", "microscopy", "inspection"))
         assert (after.flip == 0) == (name == "radiology")
 
 
@@ -133,7 +155,7 @@ def test_a_preset_only_softens_and_twice_is_once(name):
     ("arguments", "message"),
     [
         (dict(views="overheat"), "Did you mean 'overhead'"),
-        (dict(views="photo", recipe="fcos"), "has none"),
+        (dict(views="photo", options={"train_dataloader.dataset.views": []}), "has none"),
         (dict(options={"adapt": True}), "nothing to adapt"),
         (dict(options={"adapt.share": 0}), "adapt.share must be"),
         (dict(options={"adapt.keep": 0.5}), "Unknown key 'keep'"),

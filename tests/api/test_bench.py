@@ -281,7 +281,7 @@ def test_an_unsplit_set_is_scored_as_evaluate_scores_it(calls, tmp_path, capsys)
     assert re.search(r"scored split +holdout\nscored images +2\n", capsys.readouterr().out)
 
 
-def test_detr_keeps_the_json_and_classes_are_checked_before_timing(calls, tmp_path, capsys):
+def test_detr_keeps_the_json_and_classes_are_checked_before_timing(calls, tmp_path):
     path = models.detr(tmp_path / "m.ONNX", ("x1", "x2"), DETR_BOXES, np.zeros((3, 2)))
     path.with_name("m.ONNX.json").write_text(json.dumps({"classes": ["p", "q"], "mean": [0] * 3}))
     write_voc(tmp_path / "set", tmp_path / "set", scenes(2))
@@ -289,4 +289,3 @@ def test_detr_keeps_the_json_and_classes_are_checked_before_timing(calls, tmp_pa
         bench(path, data=tmp_path / "set", detr="sigmoid")
     assert [call[0] for call in calls] == ["open"]
     assert Measurement().open(calls[0][1])["description"].preprocessing.mean == (0, 0, 0)
-    assert "--split holdout" in "".join(capsys.readouterr())

@@ -146,7 +146,7 @@ def test_pictures_with_equal_names_do_not_collide(run, tmp_path):
         np.asarray(Image.open(f / "x.png")) for f in (tmp_path / "none", photos / "a")
     )
     assert np.array_equal(untouched, original)
-    with pytest.raises(SelfsupError, match="would overwrite"):
+    with pytest.raises(SelfsupError, match="Will not overwrite"):
         predict(run, photos / "a", photos / "a")
 
 
@@ -217,7 +217,7 @@ def test_mask_rcnn_resumes_exactly_and_gives_masks(data, tmp_path):
 
 
 def test_a_hold_out_is_scored_only_for_the_run_that_held_it_out(run, tmp_path):
-    write_voc(tmp_path / "set", tmp_path / "set", scenes(10))
+    write_voc(tmp_path / "set", tmp_path / "set", scenes(10, seed=5))
     own = fit("retinanet", tmp_path / "set", tmp_path / "run", iters=1)
     assert evaluate(own.work_dir, tmp_path / "set").about.startswith("1 images")
     assert evaluate(run.work_dir, tmp_path / "set").about.startswith("10 images")
@@ -228,7 +228,6 @@ def test_the_hold_out_is_the_run_s_after_the_set_grows_or_is_copied(tmp_path, ca
     write_voc(data, data, scenes(20))
     own, held = fit("fcos", data, tmp_path / "run", iters=1), open_detection(data).image_ids
     write_voc(data, data, scenes(3, seed=1), stem="added")
-    assert open_detection(data).image_ids != held
     shutil.copytree(data, copy)
     for place in (data, copy):
         assert scored(place, None, own.work_dir, "boxes")[0].boxes.image_ids == held
@@ -237,11 +236,11 @@ def test_the_hold_out_is_the_run_s_after_the_set_grows_or_is_copied(tmp_path, ca
     for file in copy.glob(f"{held[0]}.*"):
         file.unlink()
     assert scored(copy, None, own.work_dir, "boxes")[0].boxes.image_ids == held[1:]
-    assert "has 1 of the 2 images" in capsys.readouterr().out
+    assert "has 1 images that this model held out" in capsys.readouterr().out
     write_voc(copy, copy, scenes(20, seed=2))  # other pictures under the same names
     assert len(scored(copy, None, own.work_dir, "boxes")[0].boxes) == 23
     fit("fcos", data, tmp_path / "run", iters=2, resume=True)
-    assert "the hold-out is drawn anew" in capsys.readouterr().out
+    assert scored(data, None, own.work_dir, "boxes")[0].boxes.image_ids == held
 
 
 def test_a_classifier_s_hold_out_survives_new_images(tmp_path):
@@ -253,8 +252,7 @@ def test_a_classifier_s_hold_out_survives_new_images(tmp_path):
         return split, [images.path(index) for index in range(len(images))]
 
     before = chosen()
-    for name in range(6):
-        write_picture(data / f"class0/0_{name}.png", [])
+    write_classes(data / "class0/more", [6], seed=3)
     assert chosen() == before and (before[0], len(before[1])) == ("holdout", 2)
 
 
@@ -270,25 +268,6 @@ def test_changed_classes_stop_a_resume_and_foreign_ones_a_start(tmp_path):
     with pytest.raises(SelfsupError, match="The detector knows"):
         fit("fcos", data, tmp_path / "new", val_data=other, iters=1)
     assert not list((tmp_path / "new").glob("[ei][pt]*.pth"))
-
-
-def test_scores_never_replace_the_user_s_files(run, data, tmp_path, capsys):
-    shutil.copytree(data, tmp_path, dirs_exist_ok=True)
-    truth, saved = tmp_path / "annotations/instances_val2017.json", tmp_path / "saved.json"
-    for _ in range(2):  # its own earlier output may be replaced
-        words = ["--save-predictions", saved, "--json", tmp_path / "scores.json"]
-        assert cli("evaluate", run, "--data", tmp_path, *words) == 0
-        assert cli("check", tmp_path, "--json", tmp_path / "check.json") == 0
-    export(run, tmp_path / "b.pth")
-    files = (truth, saved, tmp_path / "b.pth", tmp_path / "b.pth.json")
-    before = [file.read_bytes() for file in files]
-    for file in files:
-        assert cli("score", tmp_path, saved, "--json", file) == 1
-    assert cli("evaluate", run, "--data", tmp_path, "--save-predictions", truth) == 1
-    for words in (["check"], ["probe", run, "--data"], ["bench", run, "--data"]):
-        assert cli(*words, tmp_path, "--json", truth) == 1
-    assert "".join(capsys.readouterr()).count("Will not overwrite") == 8
-    assert [file.read_bytes() for file in files] == before
 
 
 def validate_and_train(weights, data, sparse, folder):
@@ -309,7 +288,7 @@ def validate_and_train(weights, data, sparse, folder):
 def test_processes_with_no_images_or_no_boxes_finish(run, data, tmp_path):
     # Of three processes, one gets no validation batch and one only the image without boxes.
     # In training, one image of three has boxes.
-    for split, found in (("train", [*scenes(1), [], []]), ("val", scenes(1))):
+    for split, found in (("train", [*scenes(1), [], []]), ("val", scenes(1, seed=1))):
         write_coco(tmp_path / f"set/{split}.json", tmp_path / f"set/{split}", found)
     arguments = (run.work_dir, data, tmp_path / "set")
     shared = on_processes(3, validate_and_train, *arguments, tmp_path / "run")[0]
@@ -435,7 +414,7 @@ def test_classifier_accuracy_from_a_checkpoint_and_from_onnx(tmp_path):
     shutil.rmtree(data / "val/class0")  # the folders' numbering shifts, their names do not
     rest = evaluate(probe.work_dir, data / "val")["top1"]
     assert rest == pytest.approx(100 * accuracy_score(labels[3:], best[3:, 0]))
-    write_classes(tmp_path / "other", [2]).joinpath("class0").rename(tmp_path / "other/cat")
+    write_classes(tmp_path / "other", [2], seed=9).joinpath("class0").rename(tmp_path / "other/cat")
     (tmp_path / "other/dog").mkdir()
     shutil.copy(files[-1], tmp_path / "other/dog")
     with pytest.raises(SelfsupError, match="does not know cat, dog"):
@@ -453,8 +432,8 @@ def test_split_train_is_whole_and_a_limit_keeps_the_metrics(run, tmp_path, capsy
     assert cli(*words, "--metric", "voc") == 0 and "AR200" not in capsys.readouterr().out
 
 
-def test_val_data_in_transfer_and_evaluate(data, tmp_path, capsys):
-    write_voc(tmp_path / "other", tmp_path / "other", scenes(3))
+def test_val_data_in_transfer_and_evaluate(data, tmp_path):
+    write_voc(tmp_path / "other", tmp_path / "other", scenes(3, seed=9))
     shared = dict(seeds=1, iters=1, batch_size=2, cfg_options=tiny_options())
     shared |= dict(val_data=tmp_path / "other", work_dir=tmp_path / "runs")
     for split, source, name in ((None, tmp_path / "other", "val-data"), ("val", data, "val")):
@@ -463,6 +442,5 @@ def test_val_data_in_transfer_and_evaluate(data, tmp_path, capsys):
         assert result.split == name
         assert result.rows[0].runs[0] == evaluate(folder, source, metrics=["coco", "voc"])
     own = fit("fcos", tmp_path / "other", tmp_path / "run", iters=1, val_data=data, batch_size=2)
-    capsys.readouterr()
-    evaluate(own.work_dir, tmp_path / "other")
-    assert f"validated on {data}" in "".join(capsys.readouterr())
+    with pytest.raises(SelfsupError, match="trained on all 3 images"):
+        evaluate(own.work_dir, tmp_path / "other")

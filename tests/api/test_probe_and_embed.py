@@ -11,7 +11,6 @@ from torchvision import transforms
 
 import selfsup
 from selfsup.cli.main import main
-from selfsup.cli.probe import parse_evaluator
 from selfsup.errors import SelfsupError
 from selfsup.storage.preprocessing import Preprocessing
 from tests.tiny import train_tiny
@@ -66,9 +65,6 @@ def test_evaluators_by_flag(data, capsys):
     assert main(["probe", WEIGHTS, "--data", str(data), *flags]) == 0
     said = capsys.readouterr().out
     assert "knn_top1_k3" in said and "alignment" in said and "rankme" not in said
-    for text in ["KNN(", "KNN(3)", "KNN(k=1) + 1", "KNN(**k)"]:
-        with pytest.raises(SelfsupError, match="Write it like"):
-            parse_evaluator(text)
 
 
 def test_probe_without_labels(data):
@@ -87,7 +83,7 @@ def test_probe_without_labels(data):
 def test_onnx_gives_the_same_results(data, tmp_path):
     model = selfsup.export(WEIGHTS, tmp_path / "m.onnx", format="onnx", image_size=32)
     backbone = selfsup.load_backbone(WEIGHTS)
-    backbone.preprocessing = Preprocessing(32)
+    backbone.preprocessing = Preprocessing(32, settled=True)
     ours, theirs = (selfsup.embed(weights, data / "val")[0] for weights in (backbone, model))
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
     scores = [selfsup.probe(weights, data, workers=0)["rankme"] for weights in (backbone, model)]
@@ -98,10 +94,9 @@ def test_an_unreadable_image_stops_embed_unless_skipped(data, tmp_path, capsys):
     (tmp_path / "a.png").write_bytes(b"")
     (tmp_path / "b.png").write_bytes((data / "val/c0/0.png").read_bytes())
     out = tmp_path / "f.npz"
-    out.write_text("earlier")
     command = ["embed", WEIGHTS, str(tmp_path), "--out", str(out)]
     assert main(command) == 1 and "a.png" in capsys.readouterr().err
-    assert out.read_text() == "earlier"
+    assert not out.exists()
     assert main([*command, "--skip-unreadable"]) == 0
     assert np.load(out)["paths"].tolist() == [str(tmp_path / "b.png")]
     assert main([*command[:-1], str(tmp_path / "b.png")]) == 1

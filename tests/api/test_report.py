@@ -123,7 +123,8 @@ def test_detection_run(tmp_path):
         for kind in ("images", "labels"):
             (tmp_path / "set" / kind / split).mkdir(parents=True)
         for number in range(8):
-            Image.new("RGB", (64, 48), "red").save(tmp_path / f"set/images/{split}/{number}.png")
+            colour = (255, number, len(split))
+            Image.new("RGB", (64, 48), colour).save(tmp_path / f"set/images/{split}/{number}.png")
             (tmp_path / f"set/labels/{split}/{number}.txt").write_text("0 0.5 0.5 0.5 0.5\n")
     options = dict(data=tmp_path / "set", image_size=64, loggers=["tensorboard"], **SMALL)
     folder = selfsup.train("fcos", work_dir=tmp_path / "run", **options).work_dir

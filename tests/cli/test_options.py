@@ -1,4 +1,4 @@
-"""A command's flags agree with its function, and --json replaces only earlier results."""
+"""A command's flags agree with its function."""
 
 import importlib
 import inspect
@@ -9,7 +9,6 @@ import pytest
 
 import selfsup
 from selfsup.api.arguments import data_keys
-from selfsup.api.outputs import check_json_output
 from selfsup.cli.main import COMMANDS, main, parse
 from selfsup.cli.options import Option
 
@@ -47,36 +46,13 @@ def test_data_keys_may_be_nested():
     assert found == {"columns": {"path": "image", "label": "finding"}} and len(columns) == 1
 
 
-@pytest.mark.parametrize(
-    ("content", "replaced"),
-    [
-        ({"top1": 80.5, "bbox_mAP_s": None}, True),
-        ([{"image_id": 1, "category_id": 2, "bbox": [0, 0, 1, 1], "score": 0.5}], True),
-        ([{"weights": "a", "size_mb": 1}, {"weights": "b", "error": "gone"}], True),
-        ([], True),
-        ({"images": [], "annotations": [], "categories": []}, False),
-        ([{"image_id": 1, "category_id": 2, "bbox": [0, 0, 1, 1]}], False),
-        ({"imagePath": "a.jpg", "shapes": []}, False),
-        ({"a.jpg": "cat"}, False),
-        (["cat", "dog"], False),
-        ({"export_format": "onnx", "image_size": 224}, False),
-    ],
-)
-def test_only_an_earlier_result_is_replaced(content, replaced, tmp_path):
-    file = tmp_path / "file.json"
-    file.write_text(json.dumps(content))
-    if replaced:
-        check_json_output(file)
-    with pytest.raises(selfsup.SelfsupError, match="Will not overwrite"):
-        check_json_output(file, file if replaced else None)
-
-
-def test_doctor_replaces_its_own_findings_and_nothing_else(tmp_path):
+def test_doctor_replaces_its_own_findings_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     file = tmp_path / "doctor.json"
-    file.touch()
+    file.touch()  # as mktemp does
     main(["doctor", "--json", str(file)])
     assert "errors" in json.loads(file.read_text())
-    check_json_output(file)
+    main(["doctor", "--json", str(file)])
     file.write_text('{"path": "a.jpg"}\n{"path": "b.jpg"}\n')
     assert main(["doctor", "--json", str(file)]) == 1 and "b.jpg" in file.read_text()
 
@@ -87,3 +63,9 @@ def test_opencv_without_its_system_libraries_gets_a_remedy(monkeypatch, capsys):
 
     monkeypatch.setattr("selfsup.cli.list.run", run)
     assert main(["list"]) == 1 and "opencv-python-headless" in capsys.readouterr().err
+
+
+def test_options_may_stand_between_the_positional_arguments():
+    options = parse("select", ["W", "--image-size", "32", "pool", "--count", "3", "--out", "a.txt"])
+    assert (options.weights, options.images, options.image_size) == ("W", "pool", 32)
+    assert "images" not in parse("select", ["W.npz", "--count", "3", "--out", "a.txt"])

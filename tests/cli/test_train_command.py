@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import selfsup
 from selfsup.api.config import check, load_config
-from selfsup.cli.cfg_options import parse_value
 from selfsup.cli.main import COMMANDS, main
 from selfsup.cli.train import resume_command
+from selfsup.literals import parse_value
 from selfsup.storage.metrics import read_metrics
 from selfsup.storage.recipes import recipes
 from selfsup.weights.whole_model import load_model
@@ -229,6 +229,6 @@ def test_a_checkpoint_cannot_name_a_function(splits, tmp_path):
     with pytest.raises(selfsup.SelfsupError, match=r"data\.source"):
         train_tiny(None, tmp_path / "resumed", resume=tmp_path / "hostile.pth")
     assert not (tmp_path / "made").exists()
-    torch.save({**checkpoint, "format_version": 2}, tmp_path / "future.pth")
+    torch.save({**checkpoint, "format_version": 99}, tmp_path / "future.pth")
     with pytest.raises(selfsup.SelfsupError, match="Upgrade selfsup"):
         load_model(tmp_path / "future.pth")

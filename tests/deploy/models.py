@@ -16,6 +16,7 @@ VIT = dict(type="vit_tiny", depth=1, dim=24, patch_size=8, image_size=32)
 # Thresholds are low enough for untrained heads to find something.
 DETECTORS = {
     "FCOS": dict(channels=64, head_convs=1, score_threshold=0.05, strides=(8, 16, 32)),
+    "LightDetector": dict(channels=32, score_threshold=0.005),
     "RetinaNet": dict(channels=32, head_convs=1, score_threshold=0.005, strides=(8, 16, 32, 64)),
     "FasterRCNN": dict(channels=32, hidden=32, proposals=(40, 40)),
     "MaskRCNN": dict(channels=32, hidden=32, proposals=(40, 40), mask_convs=1),

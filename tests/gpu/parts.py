@@ -59,8 +59,8 @@ class HostRandomness(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (torch.rand, torch.randn, torch.randint, torch.randperm) and "device" in kwargs:
             return func(*args, **{**kwargs, "device": "cpu"}).to(kwargs["device"])
-        if func in (torch.rand_like, torch.randn_like):
-            drawn = func(torch.empty(args[0].shape, dtype=args[0].dtype), **kwargs)
+        if func in (torch.rand_like, torch.randn_like, torch.randint_like):
+            drawn = func(torch.empty(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
             return drawn.to(args[0].device)
         if func is torch.nn.functional.dropout:
             ones = torch.ones(args[0].shape, dtype=args[0].dtype)
@@ -88,10 +88,10 @@ def each_recipe(setup):
             run = setup.train(name, "device", EXACT)
         selfsup.export(run, setup.folder / f"{name}.pth")
         # A detector ranks nearly equal boxes, so rounding can change which it learns from.
-        ranks = "rcnn" in name
+        ranks = "rcnn" in name or name == "detr"
         return agree(run, reference, 0.05 if ranks else 1e-3, 0.2 if ranks else 0.05)
 
-    for name in ("mocov2", "mae", "fcos") if setup.small else recipes():
+    for name in ("mocov2", "mae", "fcos", "detr") if setup.small else recipes():
         yield name, partial(check, name)
 
 

@@ -75,13 +75,19 @@ def _is_ours(device):
 
 
 def _note(waits, what):
-    """With the innermost line of selfsup or torchvision that led here."""
+    """With the innermost line of selfsup, torchvision or transformers that led here."""
     for frame, line in traceback.walk_stack(None):
         path = frame.f_code.co_filename
-        for package in ("/ssl/selfsup/", "/torchvision/"):
+        for package in ("/ssl/selfsup/", "/torchvision/", "/transformers/"):
             if package in path:
                 return waits.append(f"{path[path.rindex(package) + 1 :]}:{line} {what}")
     return waits.append(what)
+
+
+def _avoided_on_mps():
+    """transformers makes its positions in float64 on any device that is not named mps."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "build_2d_sinusoidal_position_embedding" in callers
 
 
 class _Operations(TorchDispatchMode):
@@ -116,7 +122,7 @@ class _Operations(TorchDispatchMode):
             return result
 
         def wrap(tensor):
-            if tensor.dtype == torch.float64:
+            if tensor.dtype == torch.float64 and not _avoided_on_mps():
                 raise Fault(f"{name} makes float64 on the device")
             known = wrappers.get(id(tensor))
             return OnDevice(tensor) if known is None else known

@@ -7,6 +7,7 @@ from selfsup.api.config import load_config
 from selfsup.registry import MODELS, argument_names
 from selfsup.storage.recipes import recipes
 from tests.detection_sets import coco_set
+from tests.library_detectors import HYBRID
 from tests.tiny import write_splits
 
 CONVNET = dict(type="convnet", widths=[8, 16], strides=[2, 2])
@@ -41,6 +42,8 @@ def train_small(name, data, folder, options=None, **arguments):
     takes = argument_names(MODELS.lookup(model["type"])) or ()
     small = {f"model.{key}": value for key, value in SIZES.items() if key in takes}
     small["model.backbone"] = {**backbone, **{key: own[key] for key in TRAINING if key in own}}
+    if model["type"] == "DETR":
+        small["model.options"] = {**model["options"], **HYBRID}
     small |= {"report": False, "train_dataloader.total_batch": None}
     if "label_fraction" in config["data"]:
         small["data.label_fraction"] = 0.9

@@ -58,8 +58,10 @@ def test_a_recipe_steps_without_waiting_validates_and_exports(name, data, tmp_pa
         options = {"train_cfg.end_at_iter": 2}
         run = train_small(name, data, tmp_path, options, iters=8, device=DEVICE, hooks=[step])
     assert math.isfinite(run.history[-1]["train/loss"]) and run.scores
-    if recipes()[name].parent.name == "detection":  # torchvision picks boxes by their values
-        theirs = re.compile(r"torchvision/|.*optimization.py:\d+ indexing")  # and in backward
+    if recipes()[name].parent.name == "detection":  # the libraries pick boxes by their values
+        theirs = re.compile(
+            r"torchvision/|transformers/|.*optimization.py:\d+ indexing"
+        )  # and in backward
         step.waits = {wait for wait in step.waits if not theirs.match(wait)}
     assert step.waits == set()
     exported = selfsup.load_backbone(selfsup.export(run, tmp_path / "backbone.pth"))

@@ -39,6 +39,8 @@ def test_the_defaults_on_cuda(monkeypatch, has_bfloat16, dtype):
     amp = load_config("simclr_imagenet")["amp"]
     precision = choose_precision(amp, CUDA)
     assert precision.dtype == dtype and choose_precision(amp, torch.device("cpu")).dtype is None
+    monkeypatch.setenv("SELFSUP_BFLOAT16", "1")
+    assert choose_precision(amp, torch.device("cpu")).dtype == torch.bfloat16
     with precision.products():
         assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
     assert not torch.backends.cuda.matmul.allow_tf32

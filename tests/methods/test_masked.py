@@ -32,7 +32,7 @@ def test_any_vit_learns_in_every_weight(name, kind):
 @settings(max_examples=30, deadline=None)
 @given(count=st.integers(1, 9), rows=st.integers(1, 8), columns=st.integers(1, 8))
 def test_the_list_of_hidden_patches_is_the_mask(count, rows, columns):
-    masks = draw_masks(count, (rows, columns), 0.5, (0.1, 0.5), "cpu")
+    masks = draw_masks(count, (rows, columns), 0.5, (0.1, 0.5), torch.device("cpu"))
     listed = sorted(map(list, zip(masks.view.tolist(), masks.patch.tolist())))
     assert listed and listed == masks.hidden.nonzero().tolist()
     assert masks.weight.sum() == pytest.approx(masks.hidden.any(1).sum().item())
@@ -40,7 +40,7 @@ def test_the_list_of_hidden_patches_is_the_mask(count, rows, columns):
 
 def test_half_the_views_hide_a_tenth_to_a_half_in_blocks():
     torch.manual_seed(0)
-    hidden = draw_masks(512, (14, 14), 0.5, (0.1, 0.5), "cpu").hidden.float()
+    hidden = draw_masks(512, (14, 14), 0.5, (0.1, 0.5), torch.device("cpu")).hidden.float()
     hidden = hidden[hidden.any(1)].view(-1, 14, 14)
     shares = hidden.mean((1, 2))
     assert len(hidden) == pytest.approx(512, abs=2)

@@ -153,7 +153,7 @@ def mae(model, x):
 
 def ibot(model, x, balanced=False):
     """Every patch goes through the heads, as in the authors' code, and a mask picks afterwards."""
-    hidden = draw_masks(8, (4, 4), 0.5, (0.1, 0.5), "cpu").hidden
+    hidden = draw_masks(8, (4, 4), 0.5, (0.1, 0.5), torch.device("cpu")).hidden
     large, heat, count = torch.cat(x[:2]), model.teacher_temperature(), len(model.center)
 
     def heads(parts, tokens):

@@ -1,6 +1,7 @@
 """Unpacking a release from this clone's history, and running programs on it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,15 @@ def install(commit, target):
     assert archive.returncode == 0, f"{commit} is not in this clone: git fetch --unshallow"
     subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
     return target / "ssl"
+
+
+def remove_outputs(folder, *names):
+    """The upgrade step for outputs from before there were records of them, which are refused."""
+    for path in (folder / name for name in names):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def run_program(program, package, folder, *arguments):

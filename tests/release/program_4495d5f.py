@@ -113,7 +113,8 @@ def store_products():
 
 
 def distill(work_dir):
-    train(work_dir, "distill", teacher="start.pth", iters=None, epochs=1)
+    same_images = {"data.holdout": 0}  # each release draws its own hold-out
+    train(work_dir, "distill", same_images, teacher="start.pth", iters=None, epochs=1)
 
 
 def features(weights, images):
@@ -368,5 +369,7 @@ def outcome(step):
 if __name__ == "__main__":
     selfsup.HOOKS.register_module()(Count)  # here, since the tests import this file's tables
     os.environ["SELFSUP_CACHE"] = os.path.abspath("cache")
+    # That release ignores SELFSUP_BFLOAT16=0, and both sides must compute in the same precision.
+    torch.cpu._is_avx512_bf16_supported = lambda: False
     for stage in sys.argv[1:]:
         torch.save({name: outcome(step) for name, step in STAGES[stage].items()}, f"{stage}.pt")

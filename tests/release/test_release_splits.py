@@ -1,4 +1,4 @@
-"""Every documented layout is split as release 4495d5f split it, so a resumed run keeps its own.
+"""A resumed run of release 4495d5f keeps its own splits, in every documented layout.
 
 Images are compared in order, because a run draws its batches by index.
 """
@@ -9,6 +9,7 @@ import pytest
 
 from selfsup.data.opening import images_to_learn, open_splits, supervised_splits
 from selfsup.data.settings import DataSettings
+from selfsup.storage.seen import EarlierRun, Seen
 from tests.release import layouts
 from tests.release.installing import install, run_program
 
@@ -153,4 +154,6 @@ def test_the_same_images_are_chosen_in_the_same_order(released, monkeypatch, cas
     for more in variations(model):
         expected = answers[title(model, keys | more)]
         assert expected.get("train"), expected
-        assert chosen_today(model, DataSettings(**keys | more)) == expected, more
+        earlier = EarlierRun(keys | more, None, supervised=model != "pretraining")
+        resumed = DataSettings(**keys | more, seen=Seen(earlier=earlier, resumed=True))
+        assert chosen_today(model, resumed) == expected, more

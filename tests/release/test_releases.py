@@ -8,7 +8,7 @@ import torch
 
 import selfsup
 from tests.detection_sets import coco_set
-from tests.release.installing import install, run_program
+from tests.release.installing import install, remove_outputs, run_program
 from tests.tiny import last_checkpoint, write_splits
 
 RELEASES = ["ab7225c"]
@@ -25,6 +25,7 @@ def stored(request, tmp_path_factory):
     release = install(request.param, tmp_path_factory.mktemp("release"))
     run_program("program.py", release, folder, "store", "pause", "observe")
     then = torch.load(folder / "observed.pt", weights_only=False)
+    remove_outputs(folder, "scores.json")
     run_program("program.py", TODAY, folder, "observe", "resume")
     return folder, then, torch.load(folder / "observed.pt", weights_only=False)
 

@@ -64,10 +64,14 @@ def run(values, key="knn_top1", summary=None, **last):
         (
             run([9, 20], "rankme", {"monitor": "rankme"}, knn_top1=50),
             "cannot tell",
-            "(knn_top1) is",
+            "Nearest-neighbour accuracy is",
         ),
         (run([10.1, 90.3], "head0_top1"), "better", "selfsup transfer"),
-        (run([7, 7], "head0_top1", probe_top1=7, selftrain_top1=5), "cannot tell", "is kept"),
+        (
+            run([7, 7], "head0_top1", probe_top1=7, selftrain_top1=5, probe_kept=1),
+            "cannot tell",
+            "is kept",
+        ),
         (scored(right(1, 0, of=2)), "cannot tell", "fell from 50% to 0%"),
         (run([30]), "cannot tell", "No verdict"),
         # Release 0.1 logged bare accuracies.
@@ -90,7 +94,7 @@ def test_a_doubtful_gain_is_told_in_two_plain_sentences():
     before, after = np.arange(100) < 77, (np.arange(100) >= 4) & (np.arange(100) < 86)
     verdict = judge(scored([before, after]))
     assert verdict.explanation == (
-        "Nearest-neighbour accuracy (knn_top1) rose from 77% to 82%, but 100 labels are too few "
+        "Nearest-neighbour accuracy rose from 77% to 82%, but 100 labels are too few "
         f"to be sure. About {verdict.labels_needed} would settle it."
     )
 

@@ -27,7 +27,7 @@ _KEEP_START = {"type": "EMAHook", "decay": 0}
 _RECALLED = (
     *("model", "train_dataloader.dataset", "train_dataloader.max_batch_size"),
     *("train_dataloader.total_batch", "optim_wrapper", "auto_scale_lr", "param_scheduler"),
-    *("sync_bn", "amp", "adapt", "views"),
+    *("sync_bn", "amp", "adapt", "views", "pseudo_labels"),
 )
 
 

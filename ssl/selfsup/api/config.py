@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from mmengine.config import Config
 
+from selfsup.data.dataset import BOXES, MASKS
 from selfsup.data.settings import DataSettings, absolute
 from selfsup.errors import SelfsupError, suggest
 from selfsup.plugins import import_plugins
@@ -18,9 +19,12 @@ from selfsup.registry import (
     MODELS,
     OPTIMIZERS,
     PARAM_SCHEDULERS,
+    argument_names,
     check_keys,
 )
 from selfsup.storage.recipes import config_root, recipes
+from selfsup.tasks.base import task_of
+from selfsup.tasks.teaching.settings import SECTION, Teaching
 
 ConfigSource: TypeAlias = str | Path | Mapping[str, Any] | Config
 
@@ -184,14 +188,26 @@ def _check_types(config: dict[str, Any]) -> None:
         value = (config[section] if section else config)[key]
         if value not in (True, False):
             raise SelfsupError(f"{dotted} must be True or False, not {value!r}.")
-    if (amp := config["amp"]["enable"]) not in (True, False, "auto", None):
-        raise SelfsupError(f"amp.enable must be True or False, or 'auto', not {amp!r}.")
+    if (amp := config["amp"]["enable"]) not in (True, False, "bfloat16", "auto", None):
+        raise SelfsupError(f"amp.enable must be True or False, 'bfloat16' or 'auto', not {amp!r}.")
     sections = {f"optim_wrapper.{key}": config["optim_wrapper"].get(key) for key in _OPTIM_DICTS}
     sections["train_dataloader.dataset"] = config["train_dataloader"].get("dataset")
     sections |= {f"param_scheduler.{n}": each for n, each in enumerate(config["param_scheduler"])}
     for dotted, value in sections.items():
         if value is not None and not isinstance(value, dict):
             raise SelfsupError(f"{dotted} must be a dict, not {value!r}. Set the keys inside it.")
+
+
+def _check_teaching(config: dict[str, Any]) -> None:
+    """`--teacher` sets `model.teacher`, which for boxes and masks means the pool's teacher."""
+    if not isinstance(section := config[SECTION] or {}, dict):
+        raise SelfsupError(f"{SECTION} must be a dict, not {section!r}.")
+    model = config.get("model")
+    if isinstance(model, dict) and {"type", "teacher"} <= model.keys():
+        takes = argument_names(MODELS.lookup(model["type"])) or ()
+        if "teacher" not in takes and task_of(model).targets in (BOXES, MASKS):
+            section = {**section, "teacher": model.pop("teacher")}
+    config[SECTION] = {key: absolute(value) for key, value in section.items()}
 
 
 def check(config: dict[str, Any]) -> None:
@@ -222,7 +238,9 @@ def check(config: dict[str, Any]) -> None:
     if not any(config["train_cfg"].get(key) for key in ("max_epochs", "max_iters", "minutes")):
         raise SelfsupError("The run has no length. Give --epochs, --iters or --minutes.")
     DataSettings.from_config(config["data"])
+    _check_teaching(config)
     MODELS.check(config.get("model"))
+    Teaching.of(config)
     DATASETS.check(config["train_dataloader"].get("dataset"))
     OPTIMIZERS.check(config["optim_wrapper"].get("optimizer"))
     LOOPS.check({"type": "TrainLoop", **config["train_cfg"]})

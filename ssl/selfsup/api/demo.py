@@ -13,6 +13,7 @@ from selfsup.data.settings import DataSettings
 from selfsup.evaluation.build import build_evaluators
 from selfsup.evaluation.names import in_words, with_key
 from selfsup.models.model import Model
+from selfsup.storage.outputs import check_output
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.tasks.features.validation import FeaturePass
 from selfsup.weights.load import load_backbone
@@ -20,6 +21,8 @@ from selfsup.weights.load import load_backbone
 
 def demo(work_dir: str | Path | None = None, epochs: int | None = None) -> str:
     """Pretrain, probe and export. Returns the summary to print."""
+    if work_dir is not None:
+        check_output(Path(work_dir, "backbone.pth"), "export")
     run = train("demo", work_dir=work_dir, epochs=epochs)
     config = load_config("demo")
     data = DataSettings.from_config(config["data"])

@@ -10,11 +10,13 @@ from torch import nn
 
 from selfsup.api.arguments import check_at_least
 from selfsup.backbones.base import Backbone
-from selfsup.data.formats import fitted, with_format
+from selfsup.data.formats import with_format
 from selfsup.data.opening import open_images, resolve_settings
 from selfsup.data.settings import DataSettings
 from selfsup.models.build import with_channels
 from selfsup.models.fuse import for_inference
+from selfsup.models.input_scale import fitted
+from selfsup.models.input_size import TrainedSize
 from selfsup.models.model import Model
 from selfsup.models.plain import PlainBackbone, as_backbone
 from selfsup.ops.device import pick_device
@@ -25,11 +27,13 @@ from selfsup.weights.load import load_backbone
 Weights = str | os.PathLike[str] | nn.Module
 
 
-def open_encoder(weights: Weights, data: DataSettings, device: str | None = None) -> Any:
+def open_encoder(
+    weights: Weights, data: DataSettings, device: str | None = None, new_model: bool = False
+) -> Any:
     """A `Model` or an `OnnxModel`, whose `preprocessing` says how to prepare its images.
 
-    That is how the weights were trained, unless `data` names a size, bands or a range. Untrained
-    weights and plain modules follow the images, as training does.
+    That is how selfsup stored them, unless `data` names a size, bands or a range. Other weights
+    follow the images and see all of each, as in training. So does the encoder of a `new_model`.
     """
     if isinstance(weights, nn.Module) and not isinstance(weights, Backbone):
         weights = as_backbone(weights, image_size=data.image_size)
@@ -43,17 +47,17 @@ def open_encoder(weights: Weights, data: DataSettings, device: str | None = None
     is_plain = isinstance(backbone, PlainBackbone) and backbone.is_new
     if is_plain:
         data = replace(data, image_size=data.image_size or backbone.own_size)  # type: ignore[arg-type]
-    if is_random or is_plain or data.image_size not in (None, known.image_size):
-        data = resolve_settings(data)
-    elif data.crop_ratio is not None:  # only to validate crop_ratio
-        data = resolve_settings(replace(data, image_size=known.image_size))
+    sizeless = is_random or is_plain
+    data = resolve_settings(data) if sizeless else TrainedSize.of(backbone).applied_to(data)
+    keeps_crop = known.is_ours and not (sizeless or new_model)
     if is_random or (is_plain and backbone.in_channels != 3):
         pixels = with_format(data, images).pixels or RGB
         backbone = with_channels(backbone, pixels.channels)
         known = known.with_pixels(pixels, pretrained=is_plain)
     else:
         known = fitted(known, images, data)
-    values = known.at(data.image_size, data.crop_ratio).to_dict()
+    sized = known.at if keeps_crop else known.for_new_model
+    values = sized(data.image_size, data.crop_ratio).to_dict()
     return Model(backbone=for_inference(backbone), preprocessing=values).eval().to(target)
 
 

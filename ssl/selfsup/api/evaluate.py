@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from selfsup.api.arguments import data_keys
-from selfsup.api.outputs import check_json_output
 from selfsup.data.dataset import BOXES
 from selfsup.data.opening import open_dataset
 from selfsup.data.targets.detections import read_results
 from selfsup.deploy.loading import open_for
+from selfsup.storage.outputs import check_output, output_file
 from selfsup.storage.run_folder import resolve_checkpoint
 from selfsup.tasks.base import task_of
 from selfsup.tasks.detection.scores import metrics_for, score_detections
@@ -58,12 +59,15 @@ def evaluate(
         options: `batch_size`, and those of the model's task. A detector has `metrics`,
             `save_predictions`, `slicing` and `max_detections`.
     """
-    if options.get("save_predictions") is not None:
-        check_json_output(options["save_predictions"], data)
+    if (target := options.get("save_predictions")) is not None:
+        check_output(target, "boxes", data)
     if Path(weights := weights_name(weights)).is_dir():
         weights = resolve_checkpoint(weights)
     stated = {"skip_unreadable_val": skip_unreadable, **data_keys(cfg_options)}
     choice = ScoredSplit(data, split, weights, stated)
     model = open_for(weights, choice.settings, device, image_size)
     task, choice.settings = task_of(model), model.data
-    return task.evaluate(model, choice, **task.options(task.evaluate, **options))
+    with contextlib.ExitStack() as held:
+        if target is not None:
+            options["save_predictions"] = held.enter_context(output_file(target, "boxes"))
+        return task.evaluate(model, choice, **task.options(task.evaluate, **options))

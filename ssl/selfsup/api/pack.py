@@ -8,6 +8,7 @@ from typing import Any
 
 from selfsup.api.arguments import check_at_least, data_keys
 from selfsup.console import logger
+from selfsup.data.doubts import refuse_doubts
 from selfsup.data.opening import open_dataset
 from selfsup.data.settings import DataSettings, absolute
 from selfsup.data.store.packs import write_pack
@@ -39,6 +40,7 @@ def pack(
         raise SelfsupError(f"--shard-mb must be above 0, not {shard_mb}.")
     limits = DataSettings.from_config(data_keys(cfg_options) | settings)
     dataset, out = open_dataset(absolute(path), limits), Path(out).expanduser()
+    refuse_doubts(dataset, limits)  # a pack no longer shows what its source was
     for note in dataset.notes:
         logger.info(note)
     splits = write_pack(dataset, out, size or None, jpeg, shard_mb, limits)["splits"]

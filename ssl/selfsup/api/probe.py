@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from selfsup.tasks.features.task import FeatureTask, has_few
 from selfsup.tasks.features.validation import FeaturePass
 from selfsup.tasks.passes import Pass
 from selfsup.tasks.validation import build_passes
-from selfsup.weights.starts import learned_from_labels
+from selfsup.weights.history import seen_by
 
 
 def probe(
@@ -41,6 +42,7 @@ def probe(
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     save: StrPath | None = None,
+    recall: Mapping[str, float] | None = None,
 ) -> Any:
     """Score the features of `weights` on the held-out part of `data`, split as for training.
 
@@ -52,6 +54,7 @@ def probe(
             labels also KNN and LinearProbe (LinearSVM for several labels an image).
         cfg_options: Keys of a config's `data` section, such as `{"data.holdout": 0.2}`.
         save: A .pth file for the linear head, as a classifier that `predict` and `export` take.
+        recall: The share of each named class that the saved classifier is to find.
     """
     forget_warnings()
     check_loading(batch_size, workers)
@@ -65,16 +68,19 @@ def probe(
             "use the evaluator FewShot or KNN(shots=N)."
         )
     source = os.fspath(data) if isinstance(data, os.PathLike) else data
-    settings = DataSettings.from_config(
-        {"source": source, "image_size": image_size, **data_keys(cfg_options)}
-    )
+    several = isinstance(weights, list | tuple)
+    given: list[Any] = list(weights) if isinstance(weights, list | tuple) else [weights]
+    # Only a saved head is calibrated on the scored images. Nothing else follows their scores.
+    keys = {"image_size": image_size, "watch_test": save is None, **data_keys(cfg_options)}
+    settings = DataSettings.from_config({"source": source, **keys})
+    settings = replace(settings, seen=seen_by(*given, *settings.unseen_by))
     task = FeatureTask()
     settings = task.opened(settings)
     if save is not None:
-        check_target(weights, settings, Path(save))
-    several = isinstance(weights, list | tuple)
-    given: list[Any] = list(weights) if isinstance(weights, list | tuple) else [weights]
-    encoder = None if several else open_encoder(given[0], settings, device)
+        check_target(weights, settings, Path(save), recall)
+    elif recall:
+        raise SelfsupError("--recall sets a threshold of the saved classifier. Add --save FILE.")
+    encoder = None if several else open_encoder(given[0], settings, device, save is not None)
     splits = open_splits(settings)
     for note in splits.notes:
         logger.info(note)
@@ -85,7 +91,8 @@ def probe(
         return _ranked(given, partial(open_encoder, data=settings, device=device), passes, splits)
     scores = _score(encoder, passes, splits)
     if save is not None:
-        save_probe(given[0], encoder, settings, Path(save), batch_size=batch_size, workers=workers)
+        loading = {"batch_size": batch_size, "workers": workers}
+        save_probe(given[0], encoder, settings, Path(save), recall, **loading)
     return scores
 
 
@@ -141,8 +148,7 @@ def _defaults(settings: DataSettings, splits: Splits, weights: Sequence[Any]) ->
     if splits.bank is None or splits.bank.labels is None:
         has_maps = not any(is_onnx(str(each)) for each in weights)
         return [*(["PatchKNN"] if has_maps and has_masks(settings) else []), "RankMe", "Spread"]
-    # A backbone that learned from the bank's labels must not be scored on the bank.
-    few = has_few(splits) and not any(map(learned_from_labels, weights))
+    few = has_few(splits, settings.seen)
     single = splits.bank.labels.ndim == 1
     pooled = ["LeaveOneOut", "LinearCV"] if single and len(splits.bank) <= 2000 else ["LeaveOneOut"]
     linear = "LinearProbe" if single else "LinearSVM"

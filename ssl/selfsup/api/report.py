@@ -20,6 +20,7 @@ from selfsup.reports.page import render
 from selfsup.search import choice
 from selfsup.storage import auto
 from selfsup.storage.atomic import write_text
+from selfsup.storage.outputs import Output
 
 FILE_NAME = "report.html"
 
@@ -47,13 +48,20 @@ def report(
     if target.suffix.lower() not in (".html", ".htm"):
         raise SelfsupError(f"The report goes into a file named like report.html, not {target}.")
     check_at_least(0, images=images)
+    # A run's own report is one of its files, which no report about other runs may replace.
+    own = len(folders) == 1 and target.resolve() == (folders[0] / FILE_NAME).resolve()
+    output = Output(target.parent, "own report" if own else "report", target.name, adopt=own)
+    with output.draft(target.name) as draft:
+        write_text(draft / target.name, _page(folders, data, images, device))
+    return target
+
+
+def _page(folders: list[Path], data: StrPath | None, images: int | None, device: str | None) -> str:
     searches = {f: auto.Search.open(f) for f in folders if (f / auto.FILE_NAME).is_file()}
     for folder, search in searches.items():
-        if search.winner is None:
-            raise SelfsupError(f"The search in {folder} has not ended. Finish it with --resume.")
+        search.require_winner()
         if len(folders) == 1:
-            write_text(target, choice.page(search))
-            return target
+            return choice.page(search)
         if search.winning_run is None:
             raise SelfsupError(f"No run won in {folder}. Name one of the run folders inside it.")
         folders[folders.index(folder)] = search.winning_run
@@ -67,8 +75,7 @@ def report(
                 ).illustrate()
         for note in content.notes:
             logger.info(f"{content.name}: {note}")
-    write_text(target, render(contents))
-    return target
+    return render(contents)
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

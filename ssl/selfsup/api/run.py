@@ -10,7 +10,8 @@ from typing import Any
 from selfsup.errors import SelfsupError
 from selfsup.reports.verdict import Verdict, verdict_of
 from selfsup.storage.metrics import read_metrics
-from selfsup.storage.run_folder import holds_run, read_summary
+from selfsup.storage.run_folder import read_summary
+from selfsup.storage.work_folders import holds_run
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from selfsup.api.arguments import Source, StrPath
 from selfsup.api.compose import add_hooks, compose
 from selfsup.api.config import ConfigSource, check
 from selfsup.api.run import Run
-from selfsup.console import duration, forget_warnings, logger
+from selfsup.console import duration, forget_warnings, logger, quoted
 from selfsup.engine.hooks.build import build_hooks, is_of_type
 from selfsup.engine.resume import adopt
 from selfsup.engine.runner import Runner
@@ -32,7 +32,8 @@ from selfsup.ops.distributed import rank, world_size
 from selfsup.registry import MODELS, argument_names
 from selfsup.reports.verdict import verdict_of
 from selfsup.storage.checkpoint import load_checkpoint
-from selfsup.storage.run_folder import RunFolder, holds_run, load_last, read_summary
+from selfsup.storage.run_folder import RunFolder, load_last, read_summary
+from selfsup.storage.work_folders import holds_run, owner_of
 from selfsup.weights.load import weights_name
 
 _RUNS = Path("work_dirs")
@@ -43,6 +44,7 @@ def train(
     *,
     data: Annotated[Source | Dataset | None, "data.source"] = None,
     val_data: Annotated[Source | Dataset | None, "data.val_source"] = None,
+    pool: Annotated[Source | None, "pseudo_labels.pool"] = None,
     work_dir: Annotated[StrPath | None, "work_dir"] = None,
     weights: Annotated[StrPath | nn.Module | None, "weights"] = None,
     backbone: Annotated[str | nn.Module | None, "backbone"] = None,
@@ -54,6 +56,7 @@ def train(
     views: Annotated[str | None, "views"] = None,
     workers: Annotated[int | None, "train_dataloader.num_workers"] = None,
     teacher: Annotated[StrPath | None, "model.teacher"] = None,
+    recall: Annotated[Mapping[str, float] | None, "model.recall"] = None,
     device: Annotated[str | None, "device"] = None,
     seed: Annotated[int | None, "randomness.seed"] = None,
     amp: Annotated[bool | None, "amp.enable"] = None,
@@ -158,7 +161,7 @@ def _default_folder(name: str, resuming: bool) -> Path:
         if taken := [path for path in taken if holds_run(path)]:
             return max(taken, key=lambda path: (len(path.name), path.name))
     paths = (_RUNS / (name if n == 1 else f"{name}_{n}") for n in itertools.count(1))
-    return next(path for path in paths if not holds_run(path))
+    return next(path for path in paths if owner_of(path) in (None, "train") and not holds_run(path))
 
 
 def _open_run(
@@ -208,4 +211,4 @@ def _leave_report(folder: Path, device: str) -> None:
 
         logger.info(f"Report: {report([folder], device=device)}")
     except Exception as error:  # a failed report must not fail a finished run
-        logger.warning(f"No report was written ({error}). Try `selfsup report {folder}`.")
+        logger.warning(f"No report was written ({error}). Try `selfsup report {quoted(folder)}`.")

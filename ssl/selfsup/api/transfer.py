@@ -21,6 +21,8 @@ from selfsup.evaluation.significance import restored, stored
 from selfsup.reports.transfer import Comparison, rows_of
 from selfsup.storage import transfer_folder
 from selfsup.tasks.base import task_of
+from selfsup.tasks.carrying import shape_of, starting_head
+from selfsup.weights.history import seen_by
 from selfsup.weights.starts import find_starts
 
 # With few labels, a recipe's epochs are too few steps to train the new head.
@@ -53,6 +55,7 @@ def transfer(
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise SelfsupError("selfsup transfer runs in one process. Start it without torchrun.")
     folder, recipe = Path(work_dir), load_config(config)
+    recipe |= transfer_folder.earlier_recipe(folder, recipe)
     for key, value in (cfg_options or {}).items():
         set_option(recipe, key, value)
     if val_data is not None:
@@ -66,9 +69,13 @@ def transfer(
         )
     if metric is not None and metric not in metrics:
         raise SelfsupError(f"Cannot compare by '{metric}'. {suggest(metric, metrics)}")
-    settings = DataSettings.from_config({**recipe["data"], "source": str(data)})
-    part = task.transfer_data(settings, split)
     starts = find_starts([weights] if isinstance(weights, str | os.PathLike) else weights)
+    # Only the last weights are scored, so a test split chooses nothing.
+    compared = [start.weights for start in starts if start.weights]
+    compared += transfer_folder.earlier_runs(folder)
+    fair = {"watch_test": True, "unseen_by": compared}
+    keys = {**recipe["data"], **fair, "source": str(data), "seen": seen_by(*compared)}
+    part = task.transfer_data(DataSettings.from_config(keys), split)
 
     schedule = {k: train_options.get(k) for k in ("image_size", "batch_size", "epochs", "iters")}
     identity = {"data": os.path.realpath(data), "recipe": recipe, **schedule}
@@ -77,7 +84,7 @@ def transfer(
     stated = length or any(key.startswith("train_cfg") for key in cfg_options or ())
     if least := transfer_folder.claim(folder, identity, 0 if stated else LEAST_ITERS):
         recipe["train_cfg"].setdefault("min_iters", least)
-    # Only the last weights are scored, so nothing is picked on the scored split.
+    recipe["data"] |= fair
     hooks = [hook for hook in recipe["custom_hooks"] if not is_of_type(hook, "ValidateHook")]
     recipe.update(report=False, backbone=None, weights=None, custom_hooks=hooks)
     saving = {"type": "CheckpointHook", "interval": 0, "minutes": 2, "max_keep_ckpts": 1}
@@ -98,9 +105,13 @@ def transfer(
             own["data"]["label_fraction"] = fraction
             if start.weights is None:  # train all layers: freezing random ones is unfair
                 own["model"]["backbone"] = dict(start.spec)
+                trained = next((one.weights for one in starts if one.baseline == start.key), None)
+                if trained and (head := starting_head(own["model"], trained)):
+                    own["model"] |= shape_of(head)  # the same kind of head, with random weights
             options: dict[str, Any] = {**train_options, "seed": seed, "resume": True}
             train(own, data=str(data), work_dir=run, weights=start.weights, **options)
             scoring = {"device": train_options.get("device"), **task.transfer_options}
+            scoring["cfg_options"] = {"data.unseen_by": compared}
             scores = evaluate(run, part.source, split=part.split, **scoring)
             saved = dict(scores), stored(scores, metrics)
             transfer_folder.write_scores(file, part.scored_digest, *saved)

@@ -1,4 +1,4 @@
-"""The best backbone for your images that a time limit allows."""
+"""The best backbone, classifier, detector or segmenter that a time limit allows."""
 
 from typing import Any
 
@@ -9,12 +9,21 @@ from selfsup.cli.train import command_start
 EXAMPLE = "selfsup auto --data pool/ --val-data labelled/ --minutes 15 --work-dir adapted/"
 OPTIONS = [
     shared.DATA.but("the images to learn from", metavar="POOL", required=True),
-    shared.VAL_DATA.but("a few labelled images, to judge by", metavar="LABELLED", required=True),
+    shared.VAL_DATA.but(
+        "a few images with labels, boxes or masks", metavar="LABELLED", required=True
+    ),
     shared.MINUTES.but(required=True),
     shared.WORK_DIR.but("afterwards, this folder serves as the winner's WEIGHTS", required=True),
+    Option(
+        "--task",
+        "what to deliver (default: a detector for boxes, a segmenter for masks, else a backbone)",
+        choices=("backbone", "classification", "detection", "segmentation"),
+    ),
     Option("--weights", "the candidates to start from (default: public ones)", nargs="+"),
-    shared.TEACHER.but("the model to distil from (default: DINOv2-small)"),
-    shared.BACKBONE.but("the architecture to deliver"),
+    shared.TEACHER.but(
+        "a stronger model to learn from (default: DINOv2-small and, for boxes, DETR)"
+    ),
+    shared.BACKBONE.but("the architecture to deliver; without it, a teacher may win"),
     shared.TRAINING_SIZE,
     shared.WORKERS,
     shared.DEVICE,

@@ -15,6 +15,7 @@ OPTIONS = [
     *SCORING,
     Option("--save-predictions", "write the detections as COCO results", metavar="FILE"),
     Option("--no-score", "only save them, as for a set without labels", action="store_true"),
+    shared.RECALL,
     shared.SKIP_UNREADABLE,
     *shared.INFERENCE,
     SLICING,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from selfsup.cli.options import BATCH_SIZE, IMAGE_SHAPE, WEIGHTS, Either, Group, Option
+from selfsup.cli.options import BATCH_SIZE, IMAGE_SHAPE, RECALL, WEIGHTS, Either, Group, Option
 from selfsup.storage.file_kinds import FORMATS
 
 EXAMPLE = "selfsup export work_dirs/simclr backbone.pth --format torchvision"
@@ -33,6 +33,7 @@ OPTIONS = [
             Option("--no-nms", "output all candidate boxes", const="decode", **_POSTPROCESS),
             Option("--no-postprocess", "output the raw head values", const="none", **_POSTPROCESS),
         ),
+        RECALL,
         Option("--no-fuse", "do not fold BatchNorm away", dest="fuse", action="store_false"),
         Option("--backbone-only", "leave out the model's head", action="store_true"),
         Option("--opset", "the operator set, 17 to 20 (default: 17)", type=int),

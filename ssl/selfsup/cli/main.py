@@ -16,17 +16,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from selfsup.api.outputs import check_json_output
 from selfsup.cli.options import Option
 from selfsup.errors import SelfsupError, suggest
 from selfsup.plugins import import_plugins
+from selfsup.storage.outputs import output_file
 from selfsup.version import __version__
 
 COMMANDS = (
     *("demo", "auto", "train", "probe", "embed", "select", "export", "check", "evaluate"),
     *("score", "predict", "transfer", "bench", "report", "pack", "doctor", "list"),
 )
-_INPUTS = ("path", "data", "ground_truth", "predictions")  # which --json must not replace
 _IMPORT = Option(
     "--import",
     "your own Python file or module that registers types; may be repeated",
@@ -72,19 +71,20 @@ def parse(name: str, arguments: Sequence[str]) -> argparse.Namespace:
     for option in (*command.OPTIONS, _IMPORT):
         option.add_to(parser)
     parser.set_defaults(run=command.run, arguments=list(arguments), began=time.time())
-    return parser.parse_args(arguments)
+    return parser.parse_intermixed_args(arguments)
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> int:
     options = vars(parse(name, arguments))
     run = options.pop("run")
-    if options.get("json"):
-        check_json_output(options["json"], *(options[key] for key in options if key in _INPUTS))
     import_plugins(options["imports"])
     for key in ("imports", "arguments", "began"):  # only for a `run` that asks for them by name
         if key not in inspect.signature(run).parameters:
             del options[key]
-    return run(**options) or 0
+    if not (target := options.pop("json", None)):
+        return run(**options) or 0
+    with output_file(target, "results", options) as draft:
+        return run(**options, json=draft) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

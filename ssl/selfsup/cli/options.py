@@ -79,6 +79,14 @@ CFG_OPTIONS = Option(
     metavar="KEY=VALUE",
 )
 
+RECALL = Option(
+    "--recall",
+    "set a classifier's threshold to find this share of a class; may be repeated",
+    nargs=1,
+    action=ReadPairs,
+    metavar="CLASS=0.9",
+)
+
 WORK_DIR = Option("--work-dir --work_dir", "the folder for the results", metavar="DIR")
 OUT = Option("--out", "the file to write", metavar="FILE", required=True)
 JSON = Option("--json", "also write the results to this file", metavar="FILE")
@@ -91,8 +99,8 @@ MINUTES = Option("--minutes", "a time limit for the whole command", type=float, 
 SEED = Option("--seed", "the random seed", type=int)
 AMP = Option("--amp", "mixed precision", action=argparse.BooleanOptionalAction)
 
-IMAGE_SIZE = Option("--image-size", "default: the size the weights were trained at", type=int)
-TRAINING_SIZE = IMAGE_SIZE.but("default: the images' own size, up to 224")
+IMAGE_SIZE = Option("--image-size", "default: that of a run, else that of the images", type=int)
+TRAINING_SIZE = IMAGE_SIZE.but("default: that of a run in --weights, else the images' up to 224")
 IMAGE_SHAPE = IMAGE_SIZE.but(type=_size_or_shape, metavar="N|HxW")
 BATCH_SIZE = Option("--batch-size", "images in one forward pass", type=int)
 WORKERS = Option("--workers", "data loader workers for each process", type=int)

@@ -14,10 +14,16 @@ OPTIONS = [
     shared.SPLIT.but("only this split of a labelled set"),
     Option(
         "--threshold",
-        "the lowest score of a label that is given or a box that is drawn (default: 0.5, or 0 "
-        "with one label an image); the file keeps every detection",
+        "the lowest score of a label that is given, or a box that is drawn or pre-labelled "
+        "(default: 0.5, or 0 with one label an image); predictions.json keeps every detection",
         type=float,
     ),
+    Option(
+        "--format",
+        "write the images with a detector's or segmenter's pre-labels, as a set to correct",
+        choices=("coco", "voc", "yolo"),
+    ),
+    shared.RECALL,
     Option("--top-k", "how many labels a classifier gives each image", type=int),
     Option(
         "--multi-label",

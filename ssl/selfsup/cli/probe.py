@@ -4,10 +4,8 @@ import sys
 from typing import Any
 
 from selfsup.cli import options as shared
-from selfsup.cli.cfg_options import parse_value
 from selfsup.cli.options import Option
 from selfsup.cli.table import print_table, wrapped
-from selfsup.errors import SelfsupError
 from selfsup.storage.atomic import write_json
 
 EXAMPLE = (
@@ -21,24 +19,16 @@ _NOT_SCORES = {
 }
 
 
-def parse_evaluator(text: str) -> dict[str, Any]:
-    name, bracket, rest = text.partition("(")
-    arguments = parse_value(f"dict({rest}") if bracket else {}
-    if not isinstance(arguments, dict) or None in arguments:
-        raise SelfsupError(f'Cannot read the evaluator {text!r}. Write it like "KNN(k=[20,200])".')
-    return {**arguments, "type": name.strip()}
-
-
 OPTIONS = [
     shared.WEIGHTS.but(f"{shared.WEIGHTS.help}; several are ranked", nargs="+"),
     shared.DATA.but("images, with or without labels", required=True),
     shared.JSON,
     Option("--save", "keep the linear head, for predict, evaluate and export", metavar="FILE.pth"),
+    shared.RECALL,
     Option(
         "--evaluators --evaluator",
         "from `selfsup list`, as NAME or NAME(KEY=VALUE, ...) "
         "(default: KNN LinearProbe RankMe Spread)",
-        type=parse_evaluator,
         nargs="+",
         action="extend",
         metavar="NAME",

@@ -1,14 +1,20 @@
 """Score saved detections against the ground truth."""
 
+from pathlib import Path
 from typing import Any
 
 from selfsup.cli.options import CFG_OPTIONS, JSON, MAX_DETECTIONS, SPLIT, Option
 from selfsup.cli.table import print_table
-from selfsup.storage.atomic import check_writable, write_json
+from selfsup.storage.atomic import write_json
+from selfsup.storage.outputs import Output
+
+_PLOTS = ("precision_recall_*.png", "confusion.csv", "mistakes.png")
 
 
 def _plots_folder(folder: str) -> str:
-    check_writable(f"{folder}/precision_recall.png")
+    """Check the folder before the work, for the plots of every kind of score."""
+    there = [path.name for pattern in _PLOTS for path in Path(folder).glob(pattern)]
+    Output(folder, "plots").check([*there, "confusion.png"])
     return folder
 
 

@@ -11,7 +11,9 @@ OPTIONS = [
     shared.IMAGES.but("a folder, a list file or an .npz file from `embed`", nargs="?"),
     Option("--count", "how many images to pick", type=int, required=True),
     Option("--labelled", "what is labelled already, to go on from there", metavar="PATH"),
-    shared.OUT.but("the list of paths; FILE.csv and FILE.jpg go beside it", metavar="FILE.txt"),
+    shared.OUT.but(
+        "the list of paths; FILE.jpg and, for classes, FILE.csv go beside it", metavar="FILE.txt"
+    ),
     shared.CFG_OPTIONS,
     *shared.INFERENCE,
     shared.WORKERS,

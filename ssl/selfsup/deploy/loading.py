@@ -8,12 +8,12 @@ from typing import Any
 
 from selfsup.console import warn_once
 from selfsup.data.dataset import BOXES, Dataset
-from selfsup.data.formats import fitted, keeps_format
 from selfsup.data.images import ImageSet
 from selfsup.data.settings import DataSettings
 from selfsup.data.splits import held_out_split
 from selfsup.deploy.onnx_model import OnnxModel
 from selfsup.errors import SelfsupError
+from selfsup.models.input_scale import fitted, keeps_format
 from selfsup.ops.device import pick_device
 from selfsup.registry import MODELS
 from selfsup.storage.checkpoint import is_checkpoint

@@ -14,6 +14,7 @@ from selfsup.backbones.base import TokenBackbone
 from selfsup.methods.base import check_positive, check_shares, check_weights
 from selfsup.methods.dino import DINO
 from selfsup.methods.masking import block_distances, check_range, noise, require_vit
+from selfsup.ops.device import to_device
 from selfsup.ops.distributed import rank
 from selfsup.ops.losses import swapped_prediction
 from selfsup.ops.precision import full_precision
@@ -51,10 +52,8 @@ def draw_masks(
     shares = np.interp((0.5 + place * 2**0.5) % 1, (0, 1), ratio)
     sizes = np.maximum(1, np.rint(shares * grid[0] * grid[1])).astype(np.int64)
     sizes[place * (5**0.5 - 1) / 2 % 1 >= probability] = 0
-    view, turn, size = (
-        torch.from_numpy(array).to(device, non_blocking=True)
-        for array in (*np.nonzero(np.arange(sizes.max()) < sizes[:, None]), sizes)
-    )
+    arrays = (*np.nonzero(np.arange(sizes.max()) < sizes[:, None]), sizes)
+    view, turn, size = to_device(list(map(torch.from_numpy, arrays)), device)
     draws = noise(count, 2, _BLOCKS, 4, device=device).transpose(0, 1).flatten(0, 1)
     areas = 1 + draws[..., 3] * size[:, None]
     distances = block_distances(draws[..., :3], areas, (0.3, 1 / 0.3), grid)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,6 +63,44 @@ def forward_precision() -> Iterator[None]:
     precision = _validation.get(Precision())
     with precision.products(), precision.autocast():
         yield
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether `device` has instructions for bfloat16. For a CPU, SELFSUP_BFLOAT16 may say."""
+    if device.type != "cpu":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    if (stated := os.environ.get("SELFSUP_BFLOAT16")) in ("0", "1"):
+        return stated == "1"
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if torch.cpu._is_avx512_supported():  # oneDNN counts its emulation there as support
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def quick_precision(device: torch.device) -> Precision:
+    """For passes that only rank or teach: bfloat16 if `device` has it."""
+    return Precision(device.type, torch.bfloat16 if has_bfloat16(device) else None, tf32=True)
+
+
+def exempt_from_autocast(modules: Iterable[nn.Module]) -> None:
+    """From now on, run these modules with autocast off and with their arguments in fp32."""
+    suspended: list[ExitStack] = []
+
+    def widen(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(widen, value))
+        return at_least_fp32(value) if isinstance(value, Tensor) else value
+
+    def enter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        suspended.append(ExitStack())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            suspended[-1].enter_context(torch.autocast(kind, enabled=False))
+        return widen(arguments)
+
+    for module in modules:
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(lambda *_: suspended.pop().close(), always_call=True)
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:

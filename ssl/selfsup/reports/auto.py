@@ -12,11 +12,13 @@ from selfsup.reports.page import document
 from selfsup.storage.auto import Candidate, Search
 
 
-def render(search: Search, key: str, gains: Mapping[str, Difference]) -> str:
-    """`gains` are the runs' differences in the score `key` from the start."""
+def render(search: Search, base: Candidate | None, gains: Mapping[str, Difference]) -> str:
+    """`gains` are the runs' differences from `base`."""
     winner = search.named(search.winner)
     assert winner is not None
-    keys = names.main_keys(winner.scores)[:2]
+    listed = [each for each in search.candidates if each.scores or each.options]
+    keys = names.main_keys(next(each.scores for each in listed if each.scores))[:2]
+    digits = 1 if all(gain.full == 100 for gain in gains.values()) else 3
 
     def row(each: Candidate) -> list[Any]:
         name: Any = tag("b", each.name, " (winner)") if each is winner else each.name
@@ -24,22 +26,26 @@ def render(search: Search, key: str, gains: Mapping[str, Difference]) -> str:
             name = tag("a", name, href=f"{each.weights}/report.html")
         minutes = f"{each.options['minutes']:.2g}" if each.options else ""
         if each.error:
-            return [name, minutes, f"Failed: {each.error}", *[""] * len(keys)]
-        gain = gains.get(each.name)
-        change = f"{gain.value:+.1f} ({gain.low:+.1f} to {gain.high:+.1f})" if gain else ""
-        return [name, minutes, *(names.shown(each.scores, score) for score in keys), change]
+            return [name, minutes, f"Failed: {each.error}", *[""] * (len(keys) + 1)]
+        scores = [names.shown(each.scores, key) if key in each.scores else "" for key in keys]
+        change = ""
+        if gain := gains.get(each.name):
+            value, low, high = (f"{x:+.{digits}f}" for x in (gain.value, gain.low, gain.high))
+            change = f"{value} ({low} to {high})"
+        return [name, minutes, *scores, change, f"{each.speed:,.1f}" if each.speed else ""]
 
     caption = (
-        "All candidates are scored on the same labelled images, with 95% intervals in brackets. "
-        f"They are ranked by {names.in_words(key)}, which has the least noise. The winner's scores "
-        "are a little too high, because the same labels chose it."
+        "All candidates are scored on the same labelled images, with 95% intervals in brackets, "
+        f"and ranked by {names.in_words(search.metric)}. The same labels chose the winner, so "
+        "measure it on others. Speeds are those of torch on the machine that searched."
     )
-    head = ["Candidate", "Minutes", *map(names.heading, keys), f"Gain in {names.in_words(key)}"]
+    gain = f"Gain over {base.name}" if base else ""
+    head = ["Candidate", "Minutes", *map(names.heading, keys), gain, "Images/s"]
     repeat = tag("div.card", tag("code", winner.command, style="overflow-wrap:anywhere"))
     body = [
         section(f"The winner: {winner.name}", None, tag("div.card", tag("p", search.reason))),
         [tag("p.caption", note) for note in search.notes],
-        section("What was tried", caption, table(head, map(row, search.candidates))),
+        section("What was tried", caption, table(head, map(row, listed))),
         section("To repeat the winner", None, repeat) if winner.command else None,
     ]
     return document(search.work_dir.name, body)

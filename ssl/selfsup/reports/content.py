@@ -86,6 +86,7 @@ class RunContent:
     predictions: Sequence[Example] = ()
     notes: list[str] = field(default_factory=list)
     patches: list[np.ndarray] = field(default_factory=list)
+    pseudo_labels: Sequence[Example] = ()
 
     def logged(self, prefix: str) -> list[str]:
         """The main keys that start with `prefix`, in the order in which they first appear."""
@@ -149,6 +150,7 @@ def read_run(folder: str | os.PathLike[str], name: str | None = None) -> RunCont
             raise SelfsupError(
                 f"{folder / metrics.FILE_NAME}, line {number}: no epoch and iter. Remove that line."
             )
+    rows = [*rows[:-1], *map(_as_trained, rows[-1:])]
     content = RunContent(name or folder.resolve().name, rows, summary=read_summary(folder))
     try:
         content.config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
@@ -158,7 +160,25 @@ def read_run(folder: str | os.PathLike[str], name: str | None = None) -> RunCont
     return content
 
 
+def _as_trained(row: dict[str, Any]) -> dict[str, Any]:
+    """Where selftrain went back to its probe, the curves still end with the trained model."""
+    ours, probe = row.get("val/selftrain_top1"), row.get("val/probe_top1")
+    if not _is_number(ours) or not row.get("val/probe_kept", _number(probe) > _number(ours)):
+        return row
+    kept = {key: value for key, value in row.items() if not key.startswith("val/head0_")}
+    trained = {
+        key.replace("/selftrain_", "/head0_", 1): value
+        for key, value in row.items()
+        if key.startswith("val/selftrain_")
+    }
+    return {**kept, **trained, "val/probe_kept": 1}
+
+
 def _logged_class_scores(rows: Sequence[dict[str, Any]]) -> ClassChart | None:
+    when = "at the last validation"
+    if rows and rows[-1].get("pool/start_kept"):
+        when = "of the start, which this run holds"
+        rows = [row for row in rows if row.get("pool/start")]
     for start, (what, full) in names.PER_CLASS.items():
         prefix = f"val/{start}"
         by_step = {
@@ -170,8 +190,7 @@ def _logged_class_scores(rows: Sequence[dict[str, Any]]) -> ClassChart | None:
             for row in rows
         }
         if last := max((step for step, scores in by_step.items() if scores), default=0):
-            caption = f"{what} at the last validation."
-            return ClassChart(caption, full, by_step[last], by_step.get(0, {}))
+            return ClassChart(f"{what} {when}.", full, by_step[last], by_step.get(0, {}))
     return None
 
 

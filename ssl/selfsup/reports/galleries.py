@@ -127,15 +127,16 @@ def feature_map(run: RunContent) -> Markup | None:
 def _boxes(prediction: Example, shades: dict[str, str]) -> Markup:
     height, width = prediction.pixels.shape[:2]
     corners = (100 * prediction.boxes / [width, height, width, height]).clip(0, 100)
+    rows = zip(corners, prediction.scores, prediction.labels)
     frames = [
         tag(
-            "span.box",
-            tag("small", f"{score:.2f}"),
-            title=f"{label} {score:.2f}",
+            "span.box.wrong" if number in prediction.wrong else "span.box",
+            tag("small", f"{score:.2f}") if score >= 0 else None,
+            title=f"{label} {score:.2f}" if score >= 0 else label,
             style=f"left:{x1:.1f}%;top:{y1:.1f}%;width:{x2 - x1:.1f}%;height:{y2 - y1:.1f}%;"
             f"--shade:{shades[label]}",
         )
-        for (x1, y1, x2, y2), score, label in zip(corners, prediction.scores, prediction.labels)
+        for number, ((x1, y1, x2, y2), score, label) in enumerate(rows)
     ]
     name = prediction.name
     frame = tag("div.frame", picture(prediction.pixels, name), frames)
@@ -150,12 +151,23 @@ def predictions(run: RunContent) -> Markup | None:
     small = all(each.pixels.shape[1] <= 200 for each in run.predictions)
     return section(
         "Predictions",
-        "The last checkpoint's most confident boxes on validation images, with their scores."
+        "Validation images with their true boxes on the left, and the last checkpoint's most "
+        "confident ones on the right. Missed and false boxes are dashed in red."
         if labels
-        else "The last checkpoint's predictions for some validation images.",
+        else "The last checkpoint's predictions for some images whose labels it did not learn.",
         tag("div.legend", [swatch(shade, label) for label, shade in shades.items()]),
         tag(
             "div.grid.tiles" if small else "div.grid",
             [_boxes(prediction, shades) for prediction in run.predictions],
         ),
+    )
+
+
+def pseudo_labels(run: RunContent) -> Markup | None:
+    if not run.pseudo_labels:
+        return None
+    return section(
+        "Pseudo-labels",
+        "Images of the pool, with what the model learned from them in the last round.",
+        tag("div.grid", [_boxes(example, {}) for example in run.pseudo_labels]),
     )

@@ -28,8 +28,10 @@ from selfsup.reports.content import ClassChart, RunContent, Sample
 from selfsup.reports.embedding import describe
 from selfsup.storage.run_folder import load_last
 from selfsup.tasks.base import task_of
+from selfsup.tasks.results import Example
 from selfsup.tasks.segmentation.patches import patch_strips
 from selfsup.tasks.sheets import thumbnail
+from selfsup.tasks.teaching.settings import Teaching
 
 _SECONDS = 2.5  # of decoding and forward passes, since every training ends with a report
 _FEWEST, _MOST = 64, 1500
@@ -160,9 +162,18 @@ class Illustrator:
         if (shown := task_of(model).showcase(model, data, enough)) is None:
             return False
         self.content.predictions = shown.examples
+        self._show_pseudo_labels()
         if not scored and shown.class_scores:
             self.content.class_scores = ClassChart(shown.caption, shown.full, shown.class_scores)
         return True
+
+    def _show_pseudo_labels(self) -> None:
+        last = Teaching.of(self.content.config) and load_last(self.folder)
+        if last and (state := last[1]["resume"]["hooks"].get("PoolHook.1")):
+            by = f"labelled by the {state['labelled']}"
+            self.content.pseudo_labels = [
+                Example(f"{name}, {by}", pixels.numpy()) for name, pixels in state["examples"]
+            ]
 
 
 def _sample(images: ImageSet, index: int, shown: np.ndarray) -> Sample:

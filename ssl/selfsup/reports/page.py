@@ -184,6 +184,7 @@ def _details(run: RunContent) -> list[Any]:
     return [
         [tag("p.note", note) for note in run.notes],
         galleries.predictions(run),
+        galleries.pseudo_labels(run),
         galleries.views(run),
         galleries.neighbours(run),
         galleries.feature_map(run),

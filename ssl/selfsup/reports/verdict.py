@@ -66,7 +66,10 @@ def verdict_of(folder: str | os.PathLike[str]) -> Verdict:
 
 def judge(run: RunContent) -> Verdict:
     if run.monitor is None:
-        advice = 'The run was never validated. Add dict(type="ValidateHook") to custom_hooks.'
+        advice = (
+            'The run was never validated. That takes dict(type="ValidateHook") in custom_hooks, '
+            "and more than a few images."
+        )
         return Verdict("No verdict", "neutral", advice)
     key = run.monitor
     if names.is_label_free(key):  # prefer a score from labels, even if best.pth ignores it
@@ -84,21 +87,22 @@ def judge(run: RunContent) -> Verdict:
     if collapse := _collapse(run):
         return verdict("Collapsed", collapse, outcome=WORSE)
     if math.isnan(last.value):
-        return verdict("No verdict", f"The last {names.with_key(key)} is not a number.")
+        return verdict("No verdict", f"The last {names.in_words(key)} is not a number.")
     if names.is_label_free(key):
         return verdict("Cannot tell without labels", _without_labels(run, curve))
     change, peak, caveat = curve.change(), _peak(curve), ""
     if names.is_of_a_head(key):
         caveat = "To see whether pretraining helped this model, run `selfsup transfer`."
-    probe, own = (last.row.get(f"val/{kind}_top1") for kind in ("probe", "selftrain"))
-    if probe is not None and own is not None:
-        caveat = "The start is a linear probe on the same labels."
-        if probe > own:
-            return verdict(
-                "The probe is kept",
-                f"Self-training reached an accuracy of {_short(own)}%, but a linear probe on the "
-                f"same labels reached {_short(probe)}%, so this run holds the probe.",
-            )
+    if "val/probe_top1" in last.row:
+        caveat = f"The start is a linear probe on the same labels.{_how_scored(last)}"
+    if last.row.get("val/probe_kept"):
+        return verdict("The probe is kept", _probe_won(last))
+    caveat = f"{names.by_class(last.row, key)} {caveat}".strip()
+    if start and last.row.get("pool/start_kept"):
+        kept: Any = {"gain": curve.difference(last, start), "use_best": curve.best_is_safer()}
+        return verdict("The start is kept", _start_kept(curve), peak, **kept)
+    if curve.has_pool:
+        caveat = "The start is this model after it had learned the annotated images alone."
     if start is None or start is last:
         when = "before" if start is None else "after"
         why = f"Nothing was scored {when} training, so there is nothing to compare it with."
@@ -127,11 +131,15 @@ class _Curve:
     def __init__(self, run: RunContent, key: str) -> None:
         self.key, self.name = key, key.removeprefix("val/")
         self.chooses_best = key == run.monitor
+        self.is_test = bool(run.summary.get("watched"))
         self.sign = -1 if self.chooses_best and run.summary.get("rule") in ("min", "less") else 1
         points = run.series(key)
         self.points = [point for point in points if not math.isnan(point.value)]
         self.last = points[-1]
-        self.start = next((point for point in self.points[:1] if not point.row["iter"]), None)
+        starts = [point for point in self.points if point.row.get("pool/start")][-1:]
+        self.has_pool = bool(starts)
+        starts += [point for point in self.points[:1] if not point.row["iter"]]
+        self.start = next(iter(starts), None)
         self.best = max(self.points, key=lambda point: self.sign * point.value, default=None)
         self.tries = max(1, len(self.points) - 1)
         self.labels = "labelled groups" if f"{key}_images" in self.last.row else "labels"
@@ -156,8 +164,8 @@ class _Curve:
         return _short(size) + (" points" if self.full == 100 else "")
 
     def change(self) -> str:
-        """A clause such as `Mean IoU (mIoU) rose from 70% to 75%`."""
-        name, first, last = names.heading(self.key), self.start, self.last
+        """A clause such as `Mean IoU rose from 70% to 75%`."""
+        name, first, last = names.subject(self.key), self.start, self.last
         if first is None or first is last:
             ends = last.interval(self.key)
             interval = f" (95% interval: {' to '.join(map(self.shown, ends))})" if ends else ""
@@ -191,7 +199,7 @@ class _Curve:
         return found is not None and self.sign * found.value > found.margin(tries)
 
     def best_is_safer(self) -> bool:
-        if self.best is self.start or not self.chooses_best:
+        if self.best is self.start or not self.chooses_best or self.is_test:
             return False
         to_beat = self.last if self.beats(self.last, self.start) else self.start
         return self.beats(self.best, to_beat, self.tries)
@@ -206,6 +214,33 @@ def _fewest_images(percentages: Sequence[float]) -> int | None:
     shares = [Fraction(value / 100).limit_denominator(_MOST_IMAGES) for value in percentages]
     count = math.lcm(*(share.denominator for share in shares))
     return count if count <= _MOST_IMAGES and all(0 <= share <= 1 for share in shares) else None
+
+
+def _how_scored(last: Point) -> str:
+    if not (count := last.row.get("val/cross_validated")):
+        return ""
+    return (
+        f" The scores are cross-validated, and the result has learned from all {count:,.0f} labels."
+    )
+
+
+def _probe_won(last: Point) -> str:
+    kind = "balanced" if "val/probe_balanced" in last.row else "top1"
+    ours, probe = (_short(last.row[f"val/{name}_{kind}"]) for name in ("selftrain", "probe"))
+    score = "a balanced accuracy" if kind == "balanced" else "an accuracy"
+    return (
+        f"Self-training reached {score} of {ours}%, but a linear probe on the same labels reached "
+        f"{probe}%, so this run holds the probe.{_how_scored(last)} "
+        f"{names.by_class(last.row, f'val/probe_{kind}')}"
+    ).strip()
+
+
+def _start_kept(curve: _Curve) -> str:
+    return (
+        f"With the pool, {curve.change()[0].lower()}{curve.change()[1:]}. So this run holds the "
+        "model that had learned the annotated images alone. A longer run or a --teacher gives "
+        "better pseudo-labels."
+    )
 
 
 def _collapse(run: RunContent) -> str | None:

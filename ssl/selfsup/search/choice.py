@@ -13,7 +13,7 @@ from selfsup.evaluation.outcomes import Difference, Outcomes, compare
 from selfsup.reports.auto import render
 from selfsup.storage.auto import Candidate, Search
 
-KEY = "ranking_mAP"
+_RANKING = "ranking_mAP"
 _TO_LEAD = 0.75  # how sure a lead over a default must be. A wrong choice here costs little.
 _TO_WIN = 0.95  # how sure a gain over the start must be
 
@@ -35,8 +35,12 @@ def scored(candidates: Sequence[Candidate], *roles: str) -> list[Candidate]:
     return [each for each in candidates if each.outcomes and each.role in roles]
 
 
+def score(candidate: Candidate) -> float:
+    return (candidate.outcomes or {})["score"]
+
+
 def best(candidates: Sequence[Candidate]) -> Candidate:
-    return max(candidates, key=lambda each: each.scores[KEY])
+    return max(candidates, key=score)
 
 
 def leader(candidates: Sequence[Candidate]) -> Candidate:
@@ -55,7 +59,7 @@ def decide(start: Candidate, runs: Sequence[Candidate]) -> tuple[Candidate, str]
     gain = difference(top, start)
     sureness = gain.sureness(len(runs))
     figures = (
-        f"{gain.value:+.1f} points of {names.in_words(KEY)} (95%: {gain.low:+.1f} to "
+        f"{gain.value:+.1f} points of {names.in_words(_RANKING)} (95%: {gain.low:+.1f} to "
         f"{gain.high:+.1f}) on the same labelled images"
     )
     if better:
@@ -74,8 +78,25 @@ def decide(start: Candidate, runs: Sequence[Candidate]) -> tuple[Candidate, str]
     )
 
 
+def decide_among(runs: Sequence[Candidate]) -> tuple[Candidate, str]:
+    """The winner where no start competes, and why. `runs` has the expected winner first."""
+    winner = leader(runs)
+    if not (others := [run for run in runs if run is not winner]):
+        return winner, f"{winner.name} is the only candidate, and scores {score(winner):.3g}."
+    second = best(others)
+    gain = difference(winner, second)
+    sure = gain.sureness(len(others)) >= _TO_WIN and gain.value > 0
+    return winner, (
+        f"{winner.name} wins with {score(winner):.3g}, against {score(second):.3g} for "
+        f"{second.name}. The difference is {gain.value:+.3g} (95%: {gain.low:+.3g} to "
+        f"{gain.high:+.3g}) on the same held-out images{'' if sure else ', and may be noise'}."
+    )
+
+
 def page(search: Search) -> str:
-    """The report of a search that has ended."""
-    start = best(scored(search.candidates, "start"))
-    runs = scored(search.candidates, "try", "final")
-    return render(search, KEY, {run.name: difference(run, start) for run in runs})
+    """The report of a search that has ended. Gains are over the best start, or the first try."""
+    starts, tries = (scored(search.candidates, role) for role in ("start", "try"))
+    base = best(starts) if starts else next(iter(tries), None)
+    runs = [run for run in scored(search.candidates, "fitted", "try", "final") if run is not base]
+    gains = {run.name: difference(run, base) for run in runs} if base else {}
+    return render(search, base, gains)

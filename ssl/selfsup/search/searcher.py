@@ -1,60 +1,61 @@
-"""The steps of a search: score the starts, make brief tries, run the leader, keep the best."""
+"""The state of a search: its folder, its clock, its runs and their scores."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import shlex
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from selfsup.backbones.base import Backbone
+import torch
+
 from selfsup.console import logger
-from selfsup.data.formats import with_format
-from selfsup.data.opening import open_splits, resolve_settings
-from selfsup.data.settings import DataSettings
+from selfsup.data.fingerprints import digest, file_state
 from selfsup.errors import SelfsupError
 from selfsup.evaluation import names
-from selfsup.evaluation.leave_one_out import ClassRanking
-from selfsup.methods.distill_teacher import input_size
-from selfsup.models.build import with_channels
 from selfsup.ops import ranks
-from selfsup.ops.device import training_device
 from selfsup.ops.distributed import rank, world_size
+from selfsup.ops.precision import quick_precision
 from selfsup.search import choice
+from selfsup.search.judges import BackboneJudge, Commands, Judge, ModelJudge
 from selfsup.search.starts import starts_and_teachers
-from selfsup.storage.atomic import write_text
-from selfsup.storage.auto import FILE_NAME, WINNER, Candidate, Search
-from selfsup.storage.pixel_format import RGB
+from selfsup.storage.atomic import NO_SPACE, CannotWrite, write_text
+from selfsup.storage.auto import FILE_NAME, WINNER, Candidate, Search, as_flags
+from selfsup.storage.metrics import read_metrics
+from selfsup.storage.outputs import Output
+from selfsup.storage.records import read_json
 from selfsup.storage.run_folder import POINTER, RunFolder, read_summary
-from selfsup.tasks.features.task import FeatureTask
-from selfsup.weights.load import load_backbone
+from selfsup.tasks.teaching.settings import labelling_limits
+from selfsup.weights.history import seen_by
 
-_TRY_SHARE = 0.06  # of the budget, for each try
 _TRIES_END = 0.42  # the share of the budget after which no try begins
-_SHORTEST_TRY = 15.0  # seconds. A shorter try tells nothing, so the default gets all the time.
 _TIMEOUT = 600
+_REPORT = "report.html"
+_RELABELLED = (
+    "The labels or the starting weights have changed, so every candidate is scored again. Runs "
+    "that had finished are not trained again."
+)
 
 
 @contextlib.contextmanager
 def open_search(
-    folder: Path, request: dict[str, Any], resume: bool, device: str | None
+    folder: Path, request: dict[str, Any], resume: bool, device: torch.device
 ) -> Iterator[Search]:
     """Join the other processes, lock `folder`, and yield its new or resumed search."""
-    place = training_device(device)
-    with ranks.process_group(place, _TIMEOUT), contextlib.ExitStack() as held:
-        yield ranks.from_first(lambda: _open(folder, request, resume, place.type == "cuda", held))
+    with ranks.process_group(device, _TIMEOUT), contextlib.ExitStack() as held:
+        yield ranks.from_first(lambda: _open(folder, request, resume, device.type == "cuda", held))
 
 
 def _open(
     folder: Path, request: dict[str, Any], resume: bool, on_gpu: bool, held: contextlib.ExitStack
 ) -> Search:
-    held.enter_context(RunFolder(folder).claim(continuing=False))
+    held.enter_context(RunFolder(folder).claim(continuing=False, command="auto"))
     if not (folder / FILE_NAME).exists():
-        named = request["weights"], request["teacher"], request["backbone"]
-        return Search(folder, request, *starts_and_teachers(*named, on_gpu))
+        return Search(folder, request, *starts_and_teachers(request, on_gpu))
     if not resume:
         raise SelfsupError(f"{folder} holds a search. Add --resume, or use a new --work-dir.")
     search = Search.open(folder)
@@ -66,41 +67,28 @@ def _open(
     return search
 
 
-@dataclass
 class Searcher:
-    """Runs in every process. Only the first reads the clock, scores and writes.
+    """Runs in every process. Only the first reads the clock and writes.
+
+    Args:
+        began: When this command started, as `time.time()` gives it.
 
     Attributes:
         seconds: The budget, which includes what a resumed search has already spent.
-        began: When this command started, as `time.time()` gives it.
-        train, probe, export: The commands that a search is made of.
     """
 
-    search: Search
-    seconds: float
-    began: float
-    train: Callable[..., Any]
-    probe: Callable[..., Any]
-    export: Callable[..., Any]
-
-    def __post_init__(self) -> None:
-        self.began -= self.search.spent
-        request = self.search.request
-        self.options = {f"data.{key}": value for key, value in request["data_keys"].items()}
-        places = {"source": request["data"], "val_source": request["val_data"]}
-        settings = DataSettings.from_config(
-            {**places, "image_size": request["image_size"], **request["data_keys"]}
-        )
+    def __init__(self, search: Search, commands: Commands, minutes: float, began: float) -> None:
+        self.search, self._commands, self._began = search, commands, began - search.spent
+        self.seconds, search.minutes = 60 * minutes, minutes
+        self._report = Output(search.work_dir, "own report", _REPORT, adopt=True)
+        self._seen_by = functools.cache(seen_by)
+        by_features = search.request["task"] in ("backbone", "classification")
         with ranks.together():
-            settings = FeatureTask().opened(settings)
-            size, self.splits = resolve_settings(settings).image_size, open_splits(settings)
-            assert size is not None
-            self.size = size
-            self.pixels = with_format(settings, self.splits.train).pixels or RGB
-        self.labelled = len(self.splits.queries) + len(self.splits.bank or ())
+            self.judge: Judge = (BackboneJudge if by_features else ModelJudge)(search, commands)
+        search.metric = self.judge.metric
 
     def elapsed(self) -> float:
-        return ranks.from_first(lambda: time.time() - self.began)
+        return ranks.from_first(lambda: time.time() - self._began)
 
     def save(self) -> None:
         self.search.spent = self.elapsed()
@@ -111,145 +99,174 @@ class Searcher:
             self.search.notes.append(text)
             logger.info(text)
 
-    def run(self) -> None:
+    def scored(self, *roles: str) -> list[Candidate]:
+        """The candidates with scores, in the order of `roles`."""
+        return [each for role in roles for each in choice.scored(self.search.candidates, role)]
+
+    def begin(self) -> bool:
+        """Score the starts. False if the search has ended, and its labels are still the same."""
         search = self.search
+        before = [each.labels for each in search.candidates if each.outcomes]
+        if search.winner and None in before:  # format 1 did not say which labels it had
+            return False
+        changed = [each for each, _ in self._outdated() if each.labels]
+        if search.winner and not changed:
+            return False
+        ranks.from_first(lambda: self._report.check([_REPORT]))
         for note in search.notes:
             logger.info(note)
-        for candidate in search.candidates:
-            if candidate.role in ("start", "teacher") and not candidate.outcomes:
-                self.score(candidate)
-        start = choice.best(choice.scored(search.candidates, "start"))
-        self.deliver(start)
-        default = _default(start)
-        self.attempt("final", self.explore(start, default), None)
-        self.attempt("final", default, None)  # does nothing unless that run failed
-        runs = [run for role in ("final", "try") for run in choice.scored(search.candidates, role)]
-        winner, search.reason = choice.decide(start, runs)
-        self.deliver(winner)
-        search.winner = winner.name
-        ranks.from_first(lambda: write_text(search.work_dir / "report.html", choice.page(search)))
-        self.save()
-
-    def explore(self, start: Candidate, default: dict[str, Any]) -> dict[str, Any]:
-        """The options of the leading try. The views are chosen first, and then the teacher."""
-        candidates, brief = self.search.candidates, _TRY_SHARE * self.seconds
-        pretrained = "weights" in default
-        teachers = choice.scored(candidates, "teacher")
-        teacher = choice.best(teachers) if teachers else None
-        if teacher and (teacher.weights == start.weights or choice.best([start, teacher]) is start):
-            teacher = None
-            self.note(f"No teacher scores above {start.name}, so distill is not tried.")
-        distilling = teacher and {"config": "distill", "teacher": teacher.weights}
-
-        def lead() -> dict[str, Any]:
-            tries = choice.scored(candidates, "try")
-            return {**choice.leader(tries).options} if tries else default
-
-        if brief < _SHORTEST_TRY:  # random weights gain most from a teacher
-            plan = default | (distilling if distilling and not pretrained else {})
-            self.note(f"The time is too short for tries, so all of it goes to {plan['config']}.")
-            return plan
-        for views in (None, "overhead", "photo" if pretrained else "microscopy"):
-            self.attempt("try", default | ({"views": views} if views else {}), brief)
-        if teacher and distilling:
-            # The teacher's pass over the pool is cached for the final run, if there is time for it.
-            one_pass = teacher.seconds * len(self.splits.train) / self.labelled
-            more = one_pass if one_pass < 3 * brief else brief
-            self.attempt("try", lead() | distilling, brief + more)
-        return lead()
-
-    def attempt(self, role: str, options: dict[str, Any], seconds: float | None) -> None:
-        """Train and score, unless that is done. `seconds=None` takes the time that is left."""
-        search = self.search
-        name = "_".join(filter(None, [role, options["config"], options.get("views")]))
-        finals = [each for each in search.candidates if each.role == "final"]
-        run = search.named(name)
-        if role == "final":  # there is only one final run, unless it fails
-            run = next((each for each in finals if not each.error), run)
-        if run is None:
-            now, scoring = self.elapsed(), search.candidates[0].seconds
-            if seconds is None:
-                seconds = self.seconds - now - scoring - 1
-                if seconds < 2 * scoring:  # a run is scored at its start and at its end
-                    return self.note("No time is left for a final run. Raise --minutes.")
-            elif now + seconds / 2 > _TRIES_END * self.seconds or finals:
-                return
-            run = Candidate(name, role, name, options | {"minutes": seconds / 60})
-            search.candidates.append(run)
+        if changed:
+            self.note(_RELABELLED)
+        if search.winner:
+            search.winner = None
             self.save()
-        if run.outcomes or run.error:
-            return
-        logger.info(f"\n{run.name}: {run.options['minutes']:.3g} minutes")
-        request, folder = search.request, search.work_dir / run.weights
-        shared = {key: request[key] for key in ("data", "val_data", "seed")}
-        shared["image_size"] = self.size
-        # A try is scored once, below, so it needs no validation or report of its own.
-        unvalidated = {"custom_hooks": [], "report": False} if role == "try" else {}
-        try:
-            self.train(
-                **run.options,
-                **shared,
-                work_dir=folder,
-                resume=True,
-                cfg_options=self.options | unvalidated,
-            )
-            run.command = ranks.from_first(
-                lambda: _command(run.options | shared, self.options, folder)
-            )
-            self.score(run)
-        except Exception as error:  # whatever went wrong, the other tries are still worth making
-            run.error = str(error) or type(error).__name__
-            logger.warning(f"{run.name} failed: {run.error}")
-            self.save()
+        self._score_outdated()
+        return True
 
-    def path(self, candidate: Candidate) -> str:
-        is_run = candidate.role in ("try", "final")
-        return str(self.search.work_dir / candidate.weights) if is_run else candidate.weights
-
-    def score(self, candidate: Candidate) -> None:
-        began, size = time.time(), self.size
-        weights: str | Backbone = self.path(candidate)
-        if candidate.role in ("start", "teacher"):
-            weights = backbone = load_backbone(candidate.weights)
-            size = input_size(backbone, self.size) if candidate.role == "teacher" else size
-            if backbone.in_channels != self.pixels.channels:  # convert them as training would
-                weights = backbone = with_channels(backbone, self.pixels.channels)
-                backbone.preprocessing = backbone.preprocessing.with_pixels(self.pixels, True)
-        found = self.probe(
-            weights,
-            self.search.request["val_data"],
-            evaluators=[ClassRanking(), "LeaveOneOut" if self.labelled <= 5000 else "KNN"],
-            image_size=size,
-            cfg_options=self.options,
+    def _outdated(self) -> list[tuple[Candidate, str]]:
+        """The candidates that have no scores on today's labels, each with the key for those."""
+        ready = [each for each in self.search.candidates if each.command or not each.options]
+        with ranks.together():
+            records = (self._seen_by(self.search.path(each)) for each in self._compared(ready))
+            labels = self.judge.look(functools.reduce(operator.or_, records))
+        keys = ranks.from_first(
+            lambda: [digest([labels, each.options or file_state(each.weights)]) for each in ready]
         )
+        return [
+            (each, key)
+            for each, key in zip(ready, keys)
+            if each.labels != key and each.role in self.judge.roles and not each.error
+        ]
 
-        def results() -> tuple[dict[str, float], dict[str, Any], float]:
-            if choice.KEY not in found.outcomes:
+    @staticmethod
+    def _compared(candidates: list[Candidate]) -> list[Candidate]:
+        return [each for each in candidates if each.role != "classifier" and not each.error]
+
+    def _score_outdated(self) -> None:
+        for candidate, key in self._outdated():
+            with self._failure_noted(candidate) if candidate.options else contextlib.nullcontext():
+                self._score(candidate)
+                candidate.labels = key
+            self.save()
+
+    def _score(self, candidate: Candidate) -> None:
+        began, metric, is_first = time.time(), self.judge.metric, not self.scored(*self.judge.roles)
+        with torch.no_grad(), quick_precision(self._commands.device).for_validation():
+            found, speed = self.judge.score(candidate)
+
+        def results() -> tuple[dict[str, float], dict[str, Any], float, float]:
+            if metric not in found.outcomes:
                 raise SelfsupError(
-                    f"{candidate.name} cannot be scored: its features are not finite, or no class "
+                    f"{candidate.name} cannot be scored: its outputs are not finite, or no class "
                     "has two labelled images."
                 )
-            return dict(found), choice.stored(found.outcomes[choice.KEY]), time.time() - began
+            return dict(found), choice.stored(found.outcomes[metric]), speed, time.time() - began
 
-        candidate.scores, candidate.outcomes, candidate.seconds = ranks.from_first(results)
-        name_of = names.with_key if candidate is self.search.candidates[0] else names.in_words
-        keys = names.main_keys(candidate.scores)
-        shown = (f"{name_of(key)} {names.shown(candidate.scores, key)}" for key in keys)
-        logger.info(f"{candidate.name}: {', '.join(shown)}")
+        scores, candidate.outcomes, candidate.speed, candidate.seconds = ranks.from_first(results)
+        candidate.scores, name_of = scores, names.with_key if is_first else names.in_words
+        shown = (f"{name_of(k)} {names.shown(scores, k)}" for k in names.main_keys(scores)[:2])
+        logger.info(f"{candidate.name}: {', '.join(shown)}; {candidate.speed:,.1f} images/s")
+
+    @contextlib.contextmanager
+    def _failure_noted(self, run: Candidate) -> Iterator[None]:
+        """Whatever is wrong with one run, the others are still worth making. A full disk is not."""
+        try:
+            yield
+        except CannotWrite as error:
+            raise CannotWrite(f"{error} To go on, run: {self.search.resume_command()}") from error
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in NO_SPACE:
+                raise CannotWrite.of(self.search.work_dir, error) from error
+            run.error, run.outcomes = str(error) or type(error).__name__, None
+            logger.warning(f"{run.name} failed: {run.error}")
+
+    def attempt(self, role: str, name: str, options: dict[str, Any], seconds: float) -> None:
+        """A brief run, unless it has been made or the time for tries is over."""
+        search = self.search
+        if (run := search.named(name)) is None:
+            if any(each.role == "final" for each in search.candidates):
+                return
+            if self.elapsed() + seconds / 2 > _TRIES_END * self.seconds:
+                return self.note(f"The time for tries is over, so {name} is left out.")
+            run = self._add(role, name, options, seconds)
+        # It is scored once, by the judge, so it needs no validation or report of its own.
+        self._make(run, {"custom_hooks": [], "report": False})
+
+    def conclude(
+        self, role: str, name: str, options: dict[str, Any], end: float, needed: bool = False
+    ) -> None:
+        """The one long run of this `role`, until the clock shows `end`. Another only if it failed.
+
+        Without time for it, it is left out unless it is `needed`.
+        """
+        own = (each for each in self.search.candidates if each.role == role and not each.error)
+        if (run := next(own, self.search.named(name))) is None:
+            earlier = self.scored("start", "try", "fitted")
+            scoring = max((each.seconds for each in earlier), default=0.0)
+            seconds = end - self.elapsed() - scoring * (role in self.judge.roles) - 1
+            if seconds < 2 * scoring and not needed:  # a run is scored at its start and at its end
+                return self.note("No time is left for a final run. Raise --minutes.")
+            run = self._add(role, name, options, max(seconds, 1.0))
+        self._make(run, {})
+
+    def _add(self, role: str, name: str, options: dict[str, Any], seconds: float) -> Candidate:
+        # A new run must hold out what the others did, and nothing that they have learned.
+        relabelled = _RELABELLED in self.search.notes
+        others = (
+            self.search.path(each)
+            for each in self._compared(self.search.candidates)
+            if not each.options or (relabelled and each.command)
+        )
+        keys = dict(options.get("cfg_options", {}))
+        if learned := [weights for weights in others if len(self._seen_by(weights).learned)]:
+            keys["data.unseen_by"] = learned
+        run = Candidate(name, role, name, options | {"minutes": seconds / 60, "cfg_options": keys})
+        self.search.candidates.append(run)
+        self.save()
+        return run
+
+    def _make(self, run: Candidate, unrepeated: dict[str, Any]) -> None:
+        """Train and score `run`, or go on with that."""
+        if run.command or run.error:
+            return
+        logger.info(f"\n{run.name}: {run.options['minutes']:.3g} minutes")
+        options, folder = self.judge.arguments | run.options, self.search.work_dir / run.weights
+        keys = {f"data.{key}": value for key, value in self.search.request["data_keys"].items()}
+        keys |= options.pop("cfg_options", {})
+        with self._failure_noted(run):
+            train = self._commands.train
+            train(**options, work_dir=folder, resume=True, cfg_options=keys | unrepeated)
+            run.command = ranks.from_first(lambda: _command(options, keys, folder))
+            if "pool" in options and ranks.from_first(lambda: _keeps_start(folder)):
+                self.note(f"The pool did harm, so {run.name} holds the model of the labels alone.")
+        self.save()
+        self._score_outdated()
+
+    def require_a_run(self, *roles: str) -> None:
+        """Stop if all runs in `roles` have failed. Resuming then tries them again."""
+        runs = [each for each in self.search.candidates if each.role in roles]
+        if runs and all(each.error for each in runs):
+            cause = f"{runs[-1].name} failed, and no other run can stand in: {runs[-1].error}"
+            for run in runs:
+                run.error = None
+            self.save()
+            raise SelfsupError(f"{cause}\nTo try again, run: {self.search.resume_command()}")
+
+    def finish(self, winner: Candidate, reason: str) -> None:
+        """Make the folder stand for `winner`. It does so once auto.json names it."""
+        search = self.search
+        with ranks.together():
+            search.winner, search.reason = winner.name, reason
+            if rank() == 0:
+                self.judge.deliver(winner, search.work_dir / WINNER)
+                write_text(search.work_dir / POINTER, WINNER)
+                with self._report.draft() as draft:
+                    write_text(draft / _REPORT, choice.page(search))
         self.save()
 
-    def deliver(self, candidate: Candidate) -> None:
-        """Export `candidate` as the weights that the folder gives when it is used as WEIGHTS."""
-        with ranks.together():
-            if rank() == 0:
-                self.export(self.path(candidate), self.search.work_dir / WINNER)
-                write_text(self.search.work_dir / POINTER, WINNER)
 
-
-def _default(start: Candidate) -> dict[str, Any]:
-    # As `weights`, a random backbone would get the low rate that pretrained ones need.
-    origin = "backbone" if start.weights.startswith("random:") else "weights"
-    return {"config": "simclr", origin: start.weights.removeprefix("random:")}
+def _keeps_start(folder: Path) -> bool:
+    return bool(read_metrics(folder)[-1].get("pool/start_kept"))
 
 
 def _command(options: dict[str, Any], keys: dict[str, Any], folder: Path) -> str:
@@ -257,9 +274,8 @@ def _command(options: dict[str, Any], keys: dict[str, Any], folder: Path) -> str
     summary = read_summary(folder)
     flags = {k: v for k, v in options.items() if k not in ("config", "minutes")}
     flags["iters"] = summary["max_iters"]
+    keys = keys | labelling_limits(read_json(folder / "config.json"))
     if summary["iter"] < summary["max_iters"]:
         keys = {**keys, "train_cfg.end_at_iter": summary["iter"]}
-    words = [word for k, v in flags.items() for word in (f"--{k.replace('_', '-')}", str(v))]
-    words += ["--cfg-options", *(f"{k}={v!r}" for k, v in keys.items())] if keys else []
     launcher = f"torchrun --nproc_per_node {world_size()} -m " if world_size() > 1 else ""
-    return f"{launcher}selfsup train {shlex.join([options['config'], *words])}"
+    return f"{launcher}selfsup train {shlex.quote(options['config'])} {as_flags(flags, keys)}"

@@ -7,8 +7,6 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from selfsup.console import warn_once
-from selfsup.data.images import ImageSet
 from selfsup.deploy import libraries
 from selfsup.deploy.bench.process import Job
 from selfsup.deploy.description import stored_description
@@ -21,7 +19,6 @@ from selfsup.errors import SelfsupError
 from selfsup.storage.file_kinds import is_engine, is_onnx
 from selfsup.tasks.base import task_for
 from selfsup.tasks.foreign import completed
-from selfsup.tasks.results import Workload
 from selfsup.tasks.scored_split import ScoredSplit
 
 
@@ -41,7 +38,6 @@ class ModelFiles:
         self.path, self.folder = Path(model), folder
         self.precision, self.image_size, self.data = precision, image_size, data
         self.detr = detr
-        self._calibrated_on: set[str] = set()
         self.is_file = is_onnx(model) or is_engine(model)
         self.weights = weights if self.is_file else model
         if not self.is_file and weights is not None:
@@ -51,6 +47,8 @@ class ModelFiles:
             raise SelfsupError(f"No such file or folder: {model}")
         if not self.is_file and precision == "int8" and data is None:
             raise SelfsupError("--precision int8 needs --data, to calibrate on its images.")
+        if data is not None:
+            data.calibrates = not self.is_file and precision == "int8"
         self.signature = read_signature(self.path) if is_onnx(model) else None
         stored = self.signature.precision if self.signature else None
         stated = precision not in (None, "auto")
@@ -59,11 +57,6 @@ class ModelFiles:
                 f"{model} is stored in {stored}, so it cannot run in {precision}. Export the "
                 f"weights again with --precision {'int8' if precision == 'int8' else 'fp32'}."
             )
-
-    def check_calibration(self, workload: Workload) -> None:
-        scored = workload.is_scored and self._calibrated_on
-        if scored and self._calibrated_on & _paths(workload.images):
-            warn_once("int8 is calibrated on scored images. --split holdout keeps them apart.")
 
     def job(self, backend: str, options: RuntimeOptions) -> Job:
         job = functools.partial(
@@ -105,9 +98,7 @@ class ModelFiles:
         path = self.folder / ("symmetric.onnx" if options.get("symmetric") else "model.onnx")
         if not path.exists():
             if self.precision == "int8" and self.data is not None:
-                images = training_images(self.data.data, self.data.settings)
-                self._calibrated_on = _paths(images)
-                options["calibration"] = images
+                options["calibration"] = training_images(self.data.data, self.data.settings)
             export_onnx(str(self.weights), path, **options)
         return path
 
@@ -118,7 +109,3 @@ class ModelFiles:
             to_fp16(graph, [value.name for value in graph.graph.output] if exact_outputs else [])
             libraries.onnx().save(graph, path)
         return path
-
-
-def _paths(images: ImageSet) -> set[str]:
-    return set(map(images.path, range(len(images))))

@@ -17,6 +17,7 @@ from selfsup.deploy.bench.process import BackendFailed, Process
 from selfsup.deploy.runtimes.base import RuntimeOptions
 from selfsup.deploy.samples import SampleImage
 from selfsup.errors import SelfsupError
+from selfsup.models.input_scale import check_scale
 from selfsup.tasks.base import task_for
 from selfsup.tasks.results import Workload
 
@@ -69,7 +70,6 @@ class Turns:
                 process.call("import_plugins", self.imports)
             loaded = process.call("open", job)
             self._workload = work = self._workload or self._open_data(loaded)
-            files.check_calibration(work)
             row |= self._measure(process, work, loaded)
         row |= {"threads": self.threads, "requested_precision": files.precision}
         expected = files.precision or (job.signature and job.signature.precision)
@@ -121,4 +121,8 @@ class Turns:
             return Workload(SampleImage(loaded["size"], description.preprocessing.pixels))
         task = task_for(description)
         options = task.options(task.workload, class_ids=self.class_ids)
-        return task.workload(description, data, self.evaluate, **options)
+        workload = task.workload(description, data, self.evaluate, **options)
+        if workload.score is not None:
+            remedy = "Score them with `selfsup evaluate` and data.value_range, or add --no-eval."
+            check_scale(description.preprocessing.pixels, workload.images, remedy)
+        return workload

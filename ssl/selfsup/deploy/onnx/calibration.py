@@ -14,9 +14,12 @@ from selfsup.data.pixels.decode import UnreadableImage
 from selfsup.data.settings import DataSettings
 from selfsup.deploy.samples import sample_pictures
 from selfsup.errors import SelfsupError
+from selfsup.models.input_scale import check_scale
 from selfsup.storage.pixel_format import PixelFormat
 from selfsup.tasks.pipeline import Pipeline
 from selfsup.tasks.ports import INPUT
+
+_REMEDY = "Calibrate on images in the units of the data.value_range that it was trained with."
 
 
 def training_images(source: str | Path, settings: DataSettings | None = None) -> ImageSet:
@@ -31,6 +34,7 @@ class Calibration:
 
     def __init__(self, source: str | Path | ImageSet, count: int, pixels: PixelFormat) -> None:
         images = source if isinstance(source, ImageSet) else training_images(source)
+        check_scale(pixels, images, _REMEDY)
         self._images = images.in_format(pixels)
         self._order = np.random.default_rng(0).permutation(len(self._images)).tolist()
         self._count = min(count, len(self._order))

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ from selfsup.tasks.loaded import free_signature
 from selfsup.tasks.ports import INPUT, Port, Signature
 from selfsup.version import __version__
 from selfsup.weights.exporters.classification import name_of
+from selfsup.weights.history import ONNX_KEY, history_of
 
 _CHOICES = {"precision": ("fp32", "fp16", "int8"), "postprocess": ("full", "decode", "none")}
 
@@ -52,6 +54,7 @@ def export_onnx(
     fuse: bool = True,
     backbone_only: bool = False,
     opset: int = 17,
+    recall: Mapping[str, float] | None = None,
 ) -> Path:
     """Write `out` and `out`.json, but only if the model agrees with torch in ONNX Runtime.
 
@@ -62,6 +65,7 @@ def export_onnx(
         calibration: Images that set the int8 ranges. Of a set with splits, the training images.
         symmetric: int8 with zero points of 0, for TensorRT.
         postprocess: How far a detector's graph goes: `full`, `decode` (no NMS) or `none`.
+        recall: The share of each named class that a classifier's stored threshold is to find.
     """
     out = Path(out).expanduser()
     _check_options(out, precision, postprocess, calibration, symmetric, opset)
@@ -72,7 +76,7 @@ def export_onnx(
     libraries.onnxruntime()
     model = load_deployed(weights, backbone_only)
     task = task_of(model)
-    reference = task.graph(model, postprocess).eval()
+    reference = task.graph(model, postprocess, **task.options(task.graph, recall=recall)).eval()
     if reference.postprocess != postprocess:
         raise SelfsupError(f"--no-nms and --no-postprocess are for detectors, not for {weights}.")
     if not task.any_size and len(set(sides)) > 1:
@@ -119,7 +123,9 @@ def export_onnx(
         if precision == "int8" and not symmetric:
             check.warn_of_openvino(path, figures["error"])
         graph_edits.prune(graph.graph, names)
-        onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(description.to_dict())})
+        history = history_of(weights).to_dict()
+        embedded = {METADATA_KEY: description.to_dict(), ONNX_KEY: history}
+        onnx.helper.set_model_props(graph, {key: json.dumps(embedded[key]) for key in embedded})
         onnx.save(graph, path)
         onnx.checker.check_model(path)
         signature = read_signature(path)
@@ -136,12 +142,12 @@ def export_onnx(
         "opset": opset,
         "check": figures,
         "selfsup_version": __version__,
+        **history,
     }
     with atomic_path(out) as scratch:
         onnx.save(graph, scratch)
         write_sidecar(out, sidecar)
     _report(signature, figures)
-    logger.info(f"Wrote {sidecar['architecture']} (onnx, {precision}): {out}, {out}.json")
     return out
 
 
