@@ -2,8 +2,9 @@
 
 python benchmarks/adapt.py DATA OUT ROW... [--seeds 0 1 2] [--minutes M | --iters N]
 
-DATA holds eurosat/ and cifar10/, and for `third` fashion/{train,test}/CLASS/. A score is kNN on
-the test images with 10 labelled images a class as the bank. Runs are never shown test images.
+DATA holds eurosat/ and cifar10/, for `crops` fruits/, and for `third` fashion/{train,test}/CLASS/.
+A score is kNN on the test images with 10 labelled images a class as the bank. Runs are never shown
+test images.
 """
 
 from __future__ import annotations
@@ -18,7 +19,12 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 import selfsup
+from selfsup.data.opening import open_dataset
+from selfsup.data.settings import DataSettings
 from selfsup.storage.recipes import recipes
 
 RESNET, DINOV2 = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
@@ -35,7 +41,8 @@ class Images:
     """A set's pool, its few labels, and those labels with test images to be scored on."""
 
     def __init__(self, data: Path, out: Path, name: str) -> None:
-        root, euro = data / name, name == "eurosat"
+        root = crops(data / "fruits", out / name) if name == "crops" else data / name
+        euro = name == "eurosat"
         self.name, self.pool = name, root / ("pool" if euro else "train")
         self.labelled = root / "labelled" if euro else out / f"{name}-labelled"
         self.scoring = out / f"{name}-scoring"
@@ -49,6 +56,21 @@ class Images:
     def score(self, weights: str | Path, size: int) -> float:
         found = selfsup.probe(weights, self.scoring, evaluators=["KNN"], image_size=size, workers=0)
         return found["knn_top1"]
+
+
+def crops(boxes: Path, folder: Path) -> Path:
+    """Class folders of each image's largest box, if both its sides have 48 px or more."""
+    splits = {} if folder.exists() else open_dataset(boxes, DataSettings(), "boxes").splits
+    for split, images in splits.items():
+        for index, truth in enumerate(images.boxes.images):
+            sides = (truth.boxes[:, 2:] - truth.boxes[:, :2]).min(1)
+            if sides.max(initial=0) >= 48:
+                own = folder / split / images.classes[truth.labels[sides.argmax()]]
+                own.mkdir(parents=True, exist_ok=True)
+                box = tuple(truth.boxes[sides.argmax()].tolist())
+                part = Image.fromarray(images.load(index)).crop(box)
+                part.save(own / f"{index}.jpg", quality=95)
+    return folder
 
 
 def cpu_seconds() -> float:
@@ -111,9 +133,6 @@ class Table:
 
 
 def noise(folder: Path) -> Path:
-    import numpy as np
-    from PIL import Image
-
     folder.mkdir(exist_ok=True)
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (2000, 64, 64, 3))):
         Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}.png")
@@ -122,6 +141,7 @@ def noise(folder: Path) -> Path:
 
 def main() -> None:
     rows = ["simclr", "distill", "every", "third", "dinov2", "auto", "auto_cifar", "auto_noise"]
+    rows.append("crops")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
@@ -140,6 +160,8 @@ def main() -> None:
             for method in options.methods:
                 for name in options.sets if row == "every" else ("fashion",):
                     table.row(name, ["train", method], 2, seeds=[0])
+        elif row == "crops":
+            table.row("crops", ["train", "simclr"], 5, size=224)
         elif row == "dinov2":
             table.row("eurosat", ["train", "simclr", "--views", "overhead"], 10, DINOV2, 56)
         else:

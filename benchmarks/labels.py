@@ -25,7 +25,6 @@ from PIL import Image
 import selfsup
 from selfsup.evaluation.linear import LinearProbe
 from selfsup.tasks.classification.cover import Reduction, cover, uncertainty
-from selfsup.tasks.classification.heads import Head, fit_head
 from selfsup.tasks.classification.suspects import suspects
 
 START, SIZE = "timm:resnet18.a1_in1k", 64
@@ -86,11 +85,10 @@ class Study:
             labels = [self.classes.index(images[path]) for path in stored["paths"]]
             return torch.from_numpy(stored["features"]), torch.tensor(labels)
 
-    def probe(self, rows: list[int], plain: bool = False) -> float:
-        """The head that `probe --save` keeps or, if `plain`, the one behind `linear_top1`."""
+    def probe(self, rows: list[int]) -> float:
+        """The test accuracy of the linear probe on these rows of the pool."""
         (features, labels), (queries, truth) = self.features("pool"), self.features("test")
-        fit = LinearProbe().fit if plain else fit_head
-        head = Head(*fit(features[rows], labels[rows], len(self.classes)))
+        head = LinearProbe().fit(features[rows], labels[rows], len(self.classes))
         return 100 * float((head(queries).argmax(1) == truth).double().mean())
 
     def fit(self, recipe: str, name: str, minutes: float, **arguments: object) -> selfsup.Run:
@@ -121,7 +119,7 @@ class Study:
         for name, model in (("probe", head), ("selftrain", run)):
             scores = selfsup.evaluate(model, self.table("test", all=scored))
             found |= {name: scores["top1"], f"{name}_balanced": scores["balanced_accuracy"]}
-        return found | {"fell_back": run.scores["probe_top1"] > run.scores["selftrain_top1"]}
+        return found | {"fell_back": run.scores["probe_kept"]}
 
     def given(self) -> Path:
         return self.table("given", train=self.train, val=self.val)
@@ -143,9 +141,6 @@ def picks(study: Study, seed: int) -> dict[str, float]:
         draws = [rng.permutation(len(paths))[:count].tolist() for _ in range(5)]
         found[f"random_{count}"] = statistics.mean(map(study.probe, draws))
         found[f"selected_{count}"] = study.probe(rows[:count])
-        if count == 100:
-            found["plain_random"] = statistics.mean(study.probe(draw, True) for draw in draws)
-            found["plain_selected"] = study.probe(rows[:count], True)
     return found
 
 

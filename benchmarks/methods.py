@@ -90,7 +90,7 @@ class Trial(Hook):
 
 def run(recipe, settings, folder, **options):
     changes = {**COMMON, **EXCEPTIONS.get(recipe, {}), "report": False, **options.pop("changes")}
-    changes.update(settings["cfg_options"])
+    changes.update({"data.watch_test": True, **settings["cfg_options"]})
     data, seed = settings["data"], settings["seed"]
     return train(
         recipe, data=data, seed=seed, work_dir=folder, workers=0, cfg_options=changes, **options

@@ -31,6 +31,7 @@ def measure(options: argparse.Namespace, pipeline: str, seed: int) -> tuple[floa
             iters=options.iters,
             seed=seed,
             cfg_options={
+                "data.watch_test": True,
                 "train_dataloader.dataset.pipeline": pipeline,
                 "custom_hooks": [dict(type="ValidateHook", interval=0, evaluators=["KNN"])],
                 "report": False,

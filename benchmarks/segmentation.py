@@ -28,9 +28,11 @@ from selfsup.data.opening import images_to_learn, open_dataset
 from selfsup.data.settings import DataSettings
 from selfsup.deploy.onnx.export import export_onnx
 from selfsup.evaluation.significance import against
+from selfsup.ops.precision import quick_precision
 from selfsup.storage.preprocessing import Preprocessing
 
 IMAGENET = "timm:resnet18.a1_in1k"
+CPU = torch.device("cpu")
 QUIET = {"custom_hooks": [], "report": False}
 # Views of 128 px show about a quarter of an image, so objects keep the size that they have later.
 DENSE = {
@@ -73,22 +75,23 @@ def unet(options):
             name = f"in ONNX Runtime, {precision}: {row['runtime_p50_ms']:.0f} ms"
             rows.append({"model": name, **ours, "mIoU": row["mIoU"]})
         budget = seconds if options.iters else 60 * options.minutes
-        model, steps = train_unet(options.data, budget, clock, seed)
+        model, steps = train_unet(options.data, budget, clock, seed, quick_precision(CPU))
         theirs = {"seed": seed, "seconds": round(budget), "steps": steps}
-        rows.append({"model": "U-Net", **theirs, "mIoU": score_unet(model, options)})
+        score = score_unet(model, options.data, options.split)
+        rows.append({"model": "U-Net", **theirs, "mIoU": score})
     return rows
 
 
-def train_unet(data, seconds, clock, seed):
-    """With our crops, losses, rates and schedule, and all of its time for steps."""
+def train_unet(data, seconds, clock, seed, precision):
+    """With our crops, losses, schedule and precision, and all of its time for steps."""
     import segmentation_models_pytorch as smp
 
     torch.manual_seed(seed)
-    # Our last tenth of the steps has whole crops, which takes three tenths of the time.
+    # Whole crops for the last three tenths of the time, which is a tenth of the steps.
     crops = SegmentationDataset(data=DataSettings(data, image_size=512), small_crops=0.7)
     encoder = IMAGENET.replace("timm:", "tu-")
     model = smp.Unet(encoder, encoder_weights=True, classes=len(crops.images.classes))
-    model.to(memory_format=torch.channels_last)
+    model.to(device := precision.device_type, memory_format=torch.channels_last)
     dice, rates = smp.losses.DiceLoss("multiclass", ignore_index=-1), (1e-3, 4e-3, 4e-3)
     parts = model.encoder, model.decoder, model.segmentation_head
     optimizer = torch.optim.AdamW([{"params": part.parameters()} for part in parts], fused=True)
@@ -98,7 +101,9 @@ def train_unet(data, seconds, clock, seed):
         for group, rate in zip(optimizer.param_groups, rates):
             group["lr"] = rate * factor
         batch = crops.batch(generator.choice(len(crops), 8), Moment(seed, steps, steps, done))
-        logits, labels = model(Preprocessing().normalize(batch["inputs"])), batch["labels"].long()
+        with precision.autocast():
+            logits = model(Preprocessing().normalize(batch["inputs"]).to(device)).float()
+        labels = batch["labels"].to(device).long()
         optimizer.zero_grad()
         loss = F.cross_entropy(logits, labels, ignore_index=-1) + dice(logits.contiguous(), labels)
         loss.backward()
@@ -109,8 +114,8 @@ def train_unet(data, seconds, clock, seed):
 
 
 @torch.no_grad()
-def score_unet(model, options):
-    truth = open_dataset(options.data, DataSettings(), "masks").splits[options.split]
+def score_unet(model, data, split):
+    truth = open_dataset(data, DataSettings(), "masks").splits[split]
     count = len(truth.classes)
     table = np.zeros((count, count))
     for index in range(len(truth)):

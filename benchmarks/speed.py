@@ -31,11 +31,15 @@ STAGES = {
     "multicrop_albumentations": ("views_albumentations", 3),
     "views_bands_albumentations": ("views_albumentations", 2),
     "train_step": ("training", 1.7),
-    "validation": ("scoring", 2.5),
+    "validation": ("scoring", 4),
     "linear_sweep": ("scoring", 3),
     "engine_efficiency": ("engine", 0.97),
     "startup": ("startup", 1.2),
+    "time_to_mIoU": ("fine_tuning", 3),
+    "time_to_mAP": ("fine_tuning", 2),
 }
+# These take about twenty minutes each, and have a set of their own.
+LONG = {"time_to_mIoU": "nuclei", "time_to_mAP": "fruits"}
 
 
 def parse() -> argparse.Namespace:
@@ -43,7 +47,8 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="holds photos/ and cifar10/{train,test}/")
+    add("--data", type=Path, required=True, help="holds photos/, cifar10/, nuclei/ and fruits/")
+    add("--ultralytics", type=Path, metavar="PYTHON", help="of an environment with Ultralytics")
     add("--json", type=Path, help="write the figures here, after each stage")
     add("--only", nargs="+", choices=STAGES, metavar="KEY", help=", ".join(STAGES))
     add("--device", help="default: a GPU if there is one")
@@ -51,8 +56,14 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, help="rounds of each stage (default: 3 or 5, by its length)")
     add("--quick", action="store_true", help="only check that it runs: the figures mean nothing")
     options = parser.parse_args()
-    options.only = [key for key in STAGES if key in (options.only or STAGES)]
-    for key in options.only:
+    lacking = {key: f"it needs {options.data / name}" for key, name in LONG.items()}
+    lacking = {key: lacking[key] for key in LONG if not (options.data / LONG[key]).is_dir()}
+    if not options.ultralytics:
+        lacking["time_to_mAP"] = "it needs --ultralytics"
+    for key in lacking.keys() & (options.only or STAGES):
+        (parser.error if options.only else print)(f"{key} cannot be measured: {lacking[key]}")
+    options.only = [key for key in STAGES if key in (options.only or STAGES.keys() - lacking)]
+    for key in (key for key in options.only if key not in LONG):
         photos = key.startswith(("views_224", "views_bands", "multicrop"))
         for folder in ["photos"] if photos else ["cifar10/train", "cifar10/test"]:
             if not (options.data / folder).is_dir():
@@ -61,14 +72,17 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
-    for peer in {_peer(key) for key in options.only}:
+    for peer in _peers(options.only):
         if importlib.util.find_spec(peer) is None:
             parser.error(f"{peer}, a peer, is not installed: pip install {peer}")
     return options
 
 
-def _peer(key: str) -> str:
-    return "albumentations" if key.endswith("_albumentations") else "lightly"
+def _peers(keys: list[str]) -> set[str]:
+    """Those that must be installed beside selfsup."""
+    short = (key for key in keys if key not in LONG)
+    peers = {"albumentations" if key.endswith("_albumentations") else "lightly" for key in short}
+    return peers | ({"segmentation_models_pytorch"} if "time_to_mIoU" in keys else set())
 
 
 def hardware(device: Any, peers: set[str]) -> dict[str, Any]:
@@ -118,9 +132,10 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     for handler in logger.handlers:
         handler.setLevel(logging.ERROR)
     device = pick_device(options.device)
-    figures = hardware(device, set(map(_peer, options.only)))
+    figures = hardware(device, _peers(options.only))
     workers = min(8, figures["cores"]) if options.workers is None else options.workers
-    setup = Setup(options.data.resolve(), scratch, device, workers, options.quick, options.rounds)
+    more = options.quick, options.rounds, options.ultralytics and options.ultralytics.absolute()
+    setup = Setup(options.data.resolve(), scratch, device, workers, *more)
     figures |= {"peer_workers": workers, "quick": options.quick}
     print(", ".join(f"{name}: {value}" for name, value in figures.items()), end="\n\n")
     print("| Key | Median ratio (range) | Target | selfsup | Peer | Unit | Also |")

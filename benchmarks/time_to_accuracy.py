@@ -36,6 +36,7 @@ LENGTHS = (3, 4, 5, 6, 7, 8, 10, 12, 14, 18, 24)  # epochs
 def with_selfsup(data, epochs, seed):
     with tempfile.TemporaryDirectory() as folder:
         options = {"report": False, "custom_hooks.0.initial": False}
+        options["data.watch_test"] = True  # the peer has all of train/ too
         given = dict(epochs=epochs, seed=seed, device="cpu", val_interval=0, cfg_options=options)
         run = selfsup.train(RECIPE, data=data, work_dir=folder, **given)
         spent = read_summary(run.work_dir)["seconds"]

@@ -22,6 +22,7 @@ class Setup:
     workers: int
     quick: bool = False
     rounds: int | None = None
+    ultralytics: Path | None = None
 
     def count(self, usual: int) -> int:
         """The rounds of a stage that usually takes this many."""

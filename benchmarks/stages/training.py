@@ -34,7 +34,12 @@ def train_simclr(setup: Setup, hook: Hook, **options: Any) -> None:
         work_dir=folder,
         image_size=32,
         device=str(setup.device),
-        cfg_options={"model.hidden_dim": HIDDEN, "custom_hooks": [], "report": False},
+        cfg_options={
+            "model.hidden_dim": HIDDEN,
+            "custom_hooks": [],
+            "report": False,
+            "data.watch_test": True,
+        },
         hooks=[hook],
         **options,
     )
