@@ -34,6 +34,7 @@ def listing(header, row, count=8):
 
 
 PAIRS = {"images/#.png": "photo", "masks/#.png": "mask"}
+YOLO = {"images/#.png": "photo", "labels/#.txt": "0 .5 .5 .2 .2\n1 .3 .3 .2 .2"}
 DOUBTFUL = {
     "masks as a class": ("images", {"scan/#.png": "photo", "outline/#.png": "mask"}),
     "masks among images": ("images", {"a#.png": "photo", "b#.png": "mask"}),
@@ -78,6 +79,8 @@ DOUBTFUL = {
         | {"val/images/#.png": "photo", "val/masks/#.png": "inverse"},
     ),
     "a folder for each image": ("classes", {"#/#.png": "photo"}),
+    "a title above YOLO's classes": ("classes", YOLO | {"classes.txt": "Class names\ncat\ndog"}),
+    "a column's title above them": ("classes", YOLO | {"classes.txt": "name\ncat\ndog"}),
 }
 
 
@@ -102,6 +105,8 @@ def test_a_doubt_is_a_problem_and_stops_training_until_it_is_answered(tmp_path, 
         {"#.png": "photo", "md5sums.txt": listing("", "d41d8cd98f00b204e9800998ecf8427e  #.png")},
         {"#.png": "photo", "captions.json": json.dumps({f"s{n}.png": "a cat" for n in range(8)})},
         {"a/#.png": "photo", "b/x#.png": "photo", "c/d.csv": listing("id,label,pred", "#,a,$")},
+        YOLO | {"classes.txt": "label\nbarcode"},
+        YOLO | {"classes.txt": "cat\ndog\nunicorn"},
         PAIRS | {"metadata.csv": listing("Image,Mask", "#.png,#.png")},
         PAIRS | {"objects_instance_masks/#.png": "mask", "notes.csv": listing("id,size", "#,7")},
     ],
@@ -109,6 +114,7 @@ def test_a_doubt_is_a_problem_and_stops_training_until_it_is_answered(tmp_path, 
 def test_sound_sets_raise_no_doubt(tmp_path, files):
     dataset = open_dataset(write(tmp_path, files), DataSettings(), None)
     assert find_doubts(dataset, DataSettings()) == []
+    assert find_doubts(open_dataset(dataset, DataSettings(), dataset.targets), DataSettings()) == []
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from selfsup.errors import SelfsupError, suggest
 
 _SAMPLE = 24
 _LARGEST_GAP = 0.5  # between a class's shares of two splits
+_TITLE = re.compile(r"\b(class(es)?|labels?|names?|categor(y|ies))(\b|_)|:$|^#", re.I)
 _STATE_A_TABLE = "List the images in a table, with any `mask` and `group` columns (docs/data.md)."
 
 
@@ -194,6 +195,8 @@ def _false_classes(dataset: Dataset, settings: DataSettings) -> str | None:
     for images in list(_used_splits(dataset).values())[:1] if is_read else ():
         if isinstance(images.targets, Masks) and os.path.isdir(str(dataset)):
             return _masks_by_folder(images.targets)
+        if dataset.targets == BOXES:
+            return _title_as_class(dataset)
         if images.labels is None or images.labels.ndim != 1 or not images.classes:
             continue
         names = {
@@ -212,6 +215,19 @@ def _false_classes(dataset: Dataset, settings: DataSettings) -> str | None:
                 "images, beside classes of a single image. Correct those, or state the labels' "
                 "column in data.columns."
             )
+    return None
+
+
+def _title_as_class(dataset: Dataset) -> str | None:
+    """YOLO numbers its classes by their line, so a title above them renames every one."""
+    sets = [images.boxes for images in _used_splits(dataset).values()]
+    first, last = sets[0].classes[:1], sets[0].classes[-1:]
+    is_odd = sets[0].format == "yolo" and first != last and _TITLE.search(first[0])
+    if is_odd and not any(boxes.class_counts()[-1] for boxes in sets):
+        return (
+            f"The first class is '{first[0]}', and the last, '{last[0]}', has no box. If the first "
+            "line of the class names is a title, delete it."
+        )
     return None
 
 
