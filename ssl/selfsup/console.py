@@ -67,11 +67,11 @@ logger.setLevel(logging.DEBUG)
 logger.propagate = False
 
 
-def warn_once(message: str) -> None:
-    """Warn the first time this message comes up in a run."""
+def warn_once(message: str, level: int = logging.WARNING) -> None:
+    """Log a message only the first time that it comes up in a run."""
     if message not in _said:
         _said.add(message)
-        logger.warning(message)
+        logger.log(level, message)
 
 
 def forget_warnings() -> None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from selfsup.console import logger
+from selfsup.console import logger, warn_once
 from selfsup.errors import SelfsupError
 from selfsup.storage import auto, metrics
 from selfsup.storage.atomic import PARTIAL, atomic_path, write_json, write_text
@@ -99,10 +99,11 @@ def resolve_checkpoint(folder: str | Path) -> Path:
     monitor, best = summary.get("monitor"), summary.get("best")
     last = summary.get("scores", {}).get(monitor)
     if best and last is not None and best["score"] != last:
-        logger.info(
+        warn_once(
             f"Using the last checkpoint, {path.name}: {monitor} {last:.4g}. "
             f"{folder / 'best.pth'} scored {best['score']:.4g} at epoch {best['epoch']}, "
-            "which is partly luck."
+            "which is partly luck.",
+            logging.INFO,
         )
     return path
 
