@@ -150,7 +150,9 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, help="in place of each row's own")
     parser.add_argument("--iters", type=int, help="for a busy machine; runs then share a cache")
     parser.add_argument("--sets", nargs="+", default=["eurosat", "cifar10"], help="for `every`")
-    parser.add_argument("--methods", nargs="+", default=METHODS, help="for `every` and `third`")
+    parser.add_argument(
+        "--methods", nargs="+", default=METHODS, help="for `every`, `third`, `crops`"
+    )
     options = parser.parse_args()
     table = Table(options)
     for row in options.rows:
@@ -161,7 +163,8 @@ def main() -> None:
                 for name in options.sets if row == "every" else ("fashion",):
                     table.row(name, ["train", method], 2, seeds=[0])
         elif row == "crops":
-            table.row("crops", ["train", "simclr"], 5, size=224)
+            for method in options.methods if options.methods != METHODS else ("distill", "simclr"):
+                table.row("crops", ["train", method], 5, size=224)
         elif row == "dinov2":
             table.row("eurosat", ["train", "simclr", "--views", "overhead"], 10, DINOV2, 56)
         else:

@@ -16,4 +16,4 @@ train_dataloader = dict(
         ],
     )
 )
-adapt = dict(keep_start=0.1)
+adapt = dict(keep_start=0.1, small_views=128)

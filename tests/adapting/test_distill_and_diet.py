@@ -35,6 +35,19 @@ def test_the_head_starts_as_scikit_learns_ridge_regression():
     np.testing.assert_allclose(bias, wanted.intercept_, atol=1e-5)
 
 
+@pytest.mark.parametrize(("small_views", "size"), [(8, 12), (12, 16)])
+def test_on_large_images_a_cpu_shrinks_the_teachers_input(
+    small_views, size, splits, start, tmp_path
+):
+    options = {"adapt.small_views": small_views, "model.teacher_size": None}
+    given = dict(weights=start, teacher=start, image_size=16)
+    whole = distilled(splits, tmp_path / "whole", options, **given)
+    log = (whole.work_dir / "train.log").read_text()
+    assert f"Teacher: {start} at {size} px" in log and "the last 2 of 3 stages" in log
+    distilled(splits, tmp_path / "parts", options | {"train_cfg.stop_at_iter": 3}, **given)
+    assert_same_state(whole, distilled(splits, tmp_path / "parts", options, resume=True, **given))
+
+
 def test_the_cache_changes_the_time_and_nothing_else(splits, start, tmp_path, monkeypatch):
     monkeypatch.setenv("SELFSUP_CACHE", str(tmp_path / "cache"))
     calls, forward = [], FrozenTeacher.__call__

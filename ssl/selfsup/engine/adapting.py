@@ -19,7 +19,7 @@ from selfsup.registry import check_arguments
 # suit weights of this size. Those of public checkpoints range from 0.01 to 0.25.
 _TYPICAL_WEIGHT = 0.2
 _LARGE = 1.5  # images count as large from this many times `adapt.small_views`
-_SPARING_SHARE = 0.25
+_SPARING_SHARE, _TEACHER_SCALE = 0.25, 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +73,7 @@ def spare_the_cpu(config: dict[str, Any], image_size: int) -> bool:
     """Let the views of large images start small. Returns whether fewer stages should learn, too.
 
     A CPU would otherwise take so few steps that the new head's first gradients only do harm.
+    Distillation's head starts fitted, and its cost lies in the teacher, whose input shrinks.
     """
     side, dataset = Adapt.of(config["adapt"]).small_views, config["train_dataloader"]["dataset"]
     if not side or image_size < _LARGE * side:
@@ -80,7 +81,9 @@ def spare_the_cpu(config: dict[str, Any], image_size: int) -> bool:
     views = dataset.get("views") or ()
     if all(isinstance(view, Mapping) and view.get("type") == "View" for view in views):
         dataset.setdefault("progressive", round(side / image_size, 3))
-    return True
+    if distils := config["model"]["type"] == "Distill":
+        config["model"].setdefault("teacher_scale", _TEACHER_SCALE)
+    return not distils
 
 
 def settle(config: dict[str, Any], backbone: Backbone, start_channels: int | None) -> None:

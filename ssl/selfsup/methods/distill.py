@@ -16,7 +16,12 @@ from torch.nn import functional as F
 from selfsup.console import logger
 from selfsup.errors import SelfsupError
 from selfsup.methods.base import Method, check_positive, check_sizes, check_weights
-from selfsup.methods.distill_teacher import FrozenTeacher, TeacherFeatures, warn_if_weaker
+from selfsup.methods.distill_teacher import (
+    FrozenTeacher,
+    TeacherFeatures,
+    input_size,
+    warn_if_weaker,
+)
 from selfsup.models.fuse import for_inference
 from selfsup.models.training_data import TrainingData
 from selfsup.ops import ranks
@@ -60,6 +65,7 @@ class Distill(Method):
         teacher: Any WEIGHTS.
         teacher_size: Side of the teacher's input. None: the student's, but no less than half the
             size that the teacher was trained at (112 px for most), and no more than that size.
+        teacher_scale: Multiplies the student's size in that default.
         max_teacher_dim: Outputs of the linear layer, which is made before the teacher is known.
             A narrower teacher uses the first ones.
         targets: 'view': the teacher's features of the student's own view. 'image': its centred
@@ -78,6 +84,7 @@ class Distill(Method):
         *,
         teacher: str | Path = "hf:facebook/dinov2-small",
         teacher_size: int | None = None,
+        teacher_scale: float = 1.0,
         max_teacher_dim: int = 2048,
         targets: str = "view",
         cosine_weight: float = 1.0,
@@ -88,7 +95,7 @@ class Distill(Method):
     ) -> None:
         super().__init__(**model)
         check_sizes(teacher_size=teacher_size, max_teacher_dim=max_teacher_dim)
-        check_positive(temperature=temperature)
+        check_positive(temperature=temperature, teacher_scale=teacher_scale)
         check_weights(
             cosine_weight=cosine_weight,
             similarity_weight=similarity_weight,
@@ -104,6 +111,7 @@ class Distill(Method):
             raise SelfsupError("With model.targets='view', set model.similarity_weight=0.")
         self.teacher_weights, self.teacher_size, self.targets = str(teacher), teacher_size, targets
         self.cosine_weight, self.patch_weight = cosine_weight, patch_weight
+        self.teacher_scale = teacher_scale
         self.similarity_weight, self.temperature = similarity_weight, temperature
         self.projector = nn.Linear(self.backbone.out_features, max_teacher_dim)
         if patch_weight:
@@ -126,7 +134,9 @@ class Distill(Method):
                 f"Add --cfg-options model.max_teacher_dim={backbone.out_features}."
             )
         device = self.projector.weight.device
-        self._teacher = FrozenTeacher(backbone, self.preprocessing, self.teacher_size, device)
+        wanted = round(self.teacher_scale * self.preprocessing.image_size)
+        size = input_size(backbone, wanted, self.teacher_size)
+        self._teacher = FrozenTeacher(backbone, self.preprocessing, size, device)
         logger.info(f"Teacher: {self.teacher_weights} at {self._teacher.size} px.")
         return self._teacher
 
