@@ -33,6 +33,7 @@ _LEAST_WEIGHT = 0.5  # of a doubtful pseudo-box that is still learned
 _SMALLEST_CROP = 128
 _CROP_ROOM = 1.9  # a crop's side over that of the large boxes
 _SHORTEST_EPOCH = 128  # crops
+_AVERAGE_BELOW = 0.55  # a milder shrinking is bilinear, which is several times as fast
 _KEPT_MB = 128  # a pool fills it
 
 
@@ -231,7 +232,7 @@ class DetectionDataset(AnnotatedBatches):
             planes = [_mask(outlines[n], corners[n], size, fitted) for n in rows if outlines]
             masks = np.array(planes, np.uint8).reshape(-1, height, width)
         boxes, weights = (each[rows].astype(np.float32) for each in (boxes, weights))
-        picture = geometry.resize(picture, (height, width), 0.55 if self.crop_side else 1)
+        picture = geometry.resize(picture, (height, width), _AVERAGE_BELOW if self.crop_side else 1)
         return BoxView(picture, boxes, labels[rows], weights, masks)
 
     def _picture(self, row: int, own: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -241,7 +242,8 @@ class DetectionDataset(AnnotatedBatches):
         def read() -> tuple[np.ndarray, np.ndarray]:
             picture = images.load(row)
             factor = min(1, self.image_size * self.scales[1] / max(shape := picture.shape[:2]))
-            return geometry.resize(picture, geometry.scaled(shape, factor)), np.array(shape)
+            smaller = geometry.resize(picture, geometry.scaled(shape, factor), _AVERAGE_BELOW)
+            return smaller, np.array(shape)
 
         return self._kept.get((own, row), read)
 

@@ -12,8 +12,8 @@ from torchvision.ops import box_iou, generalized_box_iou_loss
 from selfsup.ops.precision import full_precision
 from selfsup.tasks.detection.detector import Target
 
-_CELLS = 7  # how many cells learn each object
-_SCORE_POWER, _OVERLAP_POWER = 0.5, 2  # TOOD has 1 and 6, which suit long runs
+_CELLS = 10  # how many cells learn each object
+_SCORE_POWER, _OVERLAP_POWER = 0.5, 3  # TOOD has 1 and 6, which suit long runs
 _WEIGHTS = {"class": 4.0, "box": 2.5, "sides": 3.0}
 
 

@@ -19,6 +19,7 @@ from selfsup.tasks.detection.decoding import MAX_LOG_SCALE
 from selfsup.tasks.detection.detector import Detector, Target
 
 _FIRST_SCORE = 0.01
+_READOUT_RATE = 0.25  # hundreds of normalised inputs move together, so full steps are mostly noise
 
 
 def _layers(widths: Sequence[int], channels: int, kernel: int) -> nn.ModuleList:
@@ -103,7 +104,9 @@ class LightDetector(Detector):
         self.limit_detections(max_detections)
 
     def rate_factor(self, name: str) -> float:
-        """A transformer backbone needs a lower learning rate than a convolutional one."""
+        """The readouts and a transformer backbone need lower learning rates than the rest."""
+        if name.startswith("network.readouts."):
+            return _READOUT_RATE
         slow = name.startswith("backbone.") and self.backbone.has_tokens
         return super().rate_factor(name) * (0.1 if slow else 1.0)
 
