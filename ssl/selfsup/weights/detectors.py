@@ -54,7 +54,9 @@ def detector_config(
 
 
 def build_network(config: Any) -> Any:
-    return import_transformers().AutoModelForObjectDetection.from_config(config)
+    # These models have few tokens, and on a CPU the fused attention's gradient is far slower.
+    library = import_transformers().AutoModelForObjectDetection
+    return library.from_config(config, attn_implementation="eager")
 
 
 def own_backbone(config: Mapping[str, Any], state: State) -> tuple[dict[str, Any], State] | None:

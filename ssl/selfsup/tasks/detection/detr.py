@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchvision.ops import box_convert, clip_boxes_to_image
 
 from selfsup.backbones.base import Backbone
@@ -32,7 +30,7 @@ from selfsup.weights.detectors import build_network, detector_config, detector_v
 _LOGGED = ("loss_ce", "loss_vfl", "loss_bbox", "loss_giou")
 _FIT_IMAGES = 400
 # A batch of 4 at the rate of pretraining blurs the boxes for hundreds of steps.
-_TRAINED_RATE = 0.1
+_TRAINED_RATE = 0.3
 
 
 class _Maps(nn.Module):
@@ -157,10 +155,7 @@ class DETR(BoxModel):
             }
             for target in labels
         ]
-        # On a CPU, the fused attention's gradient in bfloat16 takes a quarter of a step.
-        plain = images.is_cpu and torch.is_autocast_enabled("cpu")
-        with sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext():
-            outputs = self.network(pixel_values=images, labels=targets)
+        outputs = self.network(pixel_values=images, labels=targets)
         terms = outputs.loss_dict
         logged = {key.removeprefix("loss_"): terms[key].detach() for key in _LOGGED if key in terms}
         return {"loss": tie_to_graph([outputs.loss], self)[0], **logged}
