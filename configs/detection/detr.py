@@ -8,7 +8,7 @@ train_dataloader = dict(
 )
 train_cfg = dict(max_epochs=10)
 
-# This is the rate for a new head. A detector that starts whole learns at a tenth of the rates.
+# This is the rate for a new head. A detector that starts whole learns at 0.3 times the rates.
 optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=1e-4, weight_decay=1e-4), clip_grad=dict(max_norm=0.1)
 )

@@ -144,9 +144,20 @@ def test_transformers_opens_the_export_and_so_do_we(kind, runs, tmp_path):
     torch.testing.assert_close(processed["pixel_values"], ours.normalize(picture[None]))
 
 
-def test_resuming_is_exact(runs, data, saved, tmp_path):
-    train(data, tmp_path, saved("d_fine"), {"train_cfg.stop_at_iter": 1})
-    assert_same_state(runs("d_fine"), train(data, tmp_path, saved("d_fine"), resume=True))
+@pytest.mark.parametrize(("kind", "refitted"), [("detr", 2), ("d_fine", 0)])
+def test_only_the_original_detrs_class_layer_is_fitted_again(kind, refitted, runs, data, tmp_path):
+    train(data, tmp_path, runs(kind).work_dir, STILL)
+    before, after = (
+        dict(load_model(f).named_parameters()) for f in (runs(kind).work_dir, tmp_path)
+    )
+    changed = [key for key in before if not torch.equal(before[key], after[key])]
+    assert len(changed) == refitted and all("class_labels_classifier" in key for key in changed)
+
+
+@pytest.mark.parametrize("kind", ["detr", "d_fine"])
+def test_resuming_is_exact(kind, runs, data, saved, tmp_path):
+    train(data, tmp_path, saved(kind), {"train_cfg.stop_at_iter": 1})
+    assert_same_state(runs(kind), train(data, tmp_path, saved(kind), resume=True))
     assert last_checkpoint(tmp_path)["model"]["trained"]
 
 

@@ -16,6 +16,7 @@ from mmengine.hooks import Hook
 from selfsup.console import duration, logger
 from selfsup.data.batches.loading import Request, TrainLoader
 from selfsup.engine.hooks.pool import PoolHook
+from selfsup.engine.hooks.refit import RefitHook
 from selfsup.engine.runner import Runner
 from selfsup.engine.thawing import steps_within
 from selfsup.errors import SelfsupError
@@ -86,7 +87,9 @@ class Budget(Hook):
         labelling = sum(plan(runner, self._seconds, self._validation) for plan in planning)
         checkpoint = 2 * seconds["checkpoints"]  # so far: the first weights, without an optimiser
         report = 2.0 + min(self._validation, 5.0) if runner.config["report"] else 0.0
-        self._closing = self._validation + 2 * checkpoint + report
+        left = self._seconds - self._elapsed()
+        refits = (h.seconds(runner, pace, left) for h in runner.hooks if isinstance(h, RefitHook))
+        self._closing = self._validation + 2 * checkpoint + report + sum(refits)
         start, end = self._elapsed(), _PLANNED_END * self._seconds - self._closing
         self._plan = start, end
 

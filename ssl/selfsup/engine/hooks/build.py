@@ -12,6 +12,7 @@ from selfsup.engine.budget import budget_of
 from selfsup.engine.hooks.checkpoint import CheckpointHook
 from selfsup.engine.hooks.ema import EMAHook
 from selfsup.engine.hooks.pool import PoolHook
+from selfsup.engine.hooks.refit import RefitHook
 from selfsup.engine.hooks.validate import ValidateHook
 from selfsup.errors import SelfsupError
 from selfsup.registry import HOOKS
@@ -47,6 +48,8 @@ def build_hooks(
             hooks.append(HOOKS.build(given))
     if teaching := Teaching.of(config):
         hooks.append(PoolHook(teaching))
+    if is_of_type(config["model"], "DETR"):
+        hooks.append(RefitHook())
     if sum(isinstance(hook, EMAHook) for hook in hooks) > 1:
         raise SelfsupError("A run can have one EMAHook only.")
     if not any(isinstance(hook, CheckpointHook) for hook in hooks):

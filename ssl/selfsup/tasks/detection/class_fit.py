@@ -73,7 +73,8 @@ def fitted_layers(
     targets = torch.cat([targets_of(*pair, len(classes)) for pair in zip(images, chances)])
     namesakes = [[new.lower() == old.lower() for old in earlier.classes] for new in classes]
     votes = targets.T @ chances.flatten(0, 1) + torch.tensor(namesakes) + 1e-6
-    state = earlier.blended(F.normalize(votes, p=1))
+    is_refit = tuple(classes) == tuple(earlier.classes)
+    state = earlier.state if is_refit else earlier.blended(F.normalize(votes, p=1))
     keys = f"{final}.weight", f"{final}.bias"
     # D-FINE adds a term for the box's quality to all the logits of a query.
     added = logits.flatten(0, 1) - F.linear(features, *(earlier.state[key].float() for key in keys))

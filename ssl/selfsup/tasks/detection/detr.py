@@ -29,6 +29,7 @@ from selfsup.weights.detectors import build_network, detector_config, detector_v
 
 _LOGGED = ("loss_ce", "loss_vfl", "loss_bbox", "loss_giou")
 _FIT_IMAGES = 400
+_CLASS_LAYER = "network.class_labels_classifier."
 # A batch of 4 at the rate of pretraining blurs the boxes for hundreds of steps.
 _TRAINED_RATE = 0.3
 
@@ -163,16 +164,10 @@ class DETR(BoxModel):
     def initialize_from_data(self, data: TrainingData) -> None:
         if self.earlier_classes is None or not isinstance(data.dataset, DetectionDataset):
             return
-        plain = data.dataset.unaugmented()
         # The fit gains more than steps do, so it may take half of a short budget on one core.
         allowed = (data.seconds or math.inf) / (1.5 if data.dtype is None else 0.5)
-        count = np.clip(allowed, 16, _FIT_IMAGES)
-        chosen = np.random.default_rng(0).permutation(len(plain))[: int(count)].tolist()
-        logger.info(f"Fitting the class layer to the boxes of {len(chosen)} images.")
-        parts = [chosen[start : start + 4] for start in range(0, len(chosen), 4)]
-        batches = (plain.batch(part, Moment()) for part in parts)
-        precision = Precision(data.device.type, data.dtype)
-        self.fit_classes(progress(batches, "fitting classes", len(parts)), precision)
+        batches = _plain_batches(data.dataset, int(np.clip(allowed, 16, _FIT_IMAGES)))
+        self.fit_classes(batches, Precision(data.device.type, data.dtype))
         if self.has_background:  # the library's loss gives "no object" less weight than the fit
             shift = math.log(max(self.network.config.eos_coefficient, 1e-3))
             self.network.class_labels_classifier.bias.data[-1] += shift
@@ -185,8 +180,26 @@ class DETR(BoxModel):
         A batch has the `inputs`, `labels` and perhaps `sizes` that `forward` takes. A model whose
         head was trained on these same classes stays as it is.
         """
-        if (earlier := self.earlier_classes) is None:
-            return
+        if self.earlier_classes is not None:
+            for state in self._fitted(self.earlier_classes, batches, precision):
+                self.load_state_dict(state, strict=False)
+        self.earlier_classes = None
+
+    def refitted(self, dataset: Any, count: int, precision: Precision) -> dict[str, Tensor]:
+        """The original DETR's class layer, corrected on `count` training images."""
+        if not isinstance(dataset, DetectionDataset):
+            return {}
+        own = self.network.class_labels_classifier.state_dict(prefix=_CLASS_LAYER)
+        layers = class_fit.ClassLayers(self.classes, {key: own[key].cpu() for key in own})
+        return self._fitted(layers, _plain_batches(dataset, count), precision)[0]
+
+    def _fitted(
+        self,
+        earlier: class_fit.ClassLayers,
+        batches: Iterable[Mapping[str, Any]],
+        precision: Precision | None,
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """All class layers, and then the final one again."""
         # The pass runs with the earlier classes, by which RT-DETR also picks its queries.
         device, model = device_of(self), for_inference(self)
         calls: dict[str, Any] = {}
@@ -210,7 +223,12 @@ class DETR(BoxModel):
             earlier, self.classes, calls["final"], images, self.has_background
         )
         # RT-DETR's layers have two names each, and only one of them has the corrected values.
-        final = {key: fitted[key] for key in fitted if key.startswith(f"{calls['final']}.")}
-        for state in (fitted, final):
-            self.load_state_dict(state, strict=False)
-        self.earlier_classes = None
+        return fitted, {key: fitted[key] for key in fitted if key.startswith(f"{calls['final']}.")}
+
+
+def _plain_batches(dataset: DetectionDataset, count: int) -> Iterable[Mapping[str, Any]]:
+    plain = dataset.unaugmented()
+    chosen = np.random.default_rng(0).permutation(len(plain))[:count].tolist()
+    logger.info(f"Fitting the class layer to the boxes of {len(chosen)} images.")
+    parts = [chosen[start : start + 4] for start in range(0, len(chosen), 4)]
+    return progress((plain.batch(part, Moment()) for part in parts), "fitting classes", len(parts))
