@@ -118,8 +118,8 @@ def test_an_object_goes_to_the_cells_inside_it_that_fit_it_best():
         logits, boxes, points, dict(boxes=true, labels=torch.tensor([2, 0])), 4
     )
     overlaps = box_iou(true, boxes)[0] * (points < 40).all(1)
-    fit = logits[:, 2].sigmoid().sqrt() * overlaps**2
-    best = fit.topk(7).indices
+    fit = logits[:, 2].sigmoid().sqrt() * overlaps**3
+    best = fit.topk(10).indices
     assert scores[:, 2].nonzero()[:, 0].tolist() == sorted(best.tolist())
     assert torch.allclose(scores[best, 2], fit[best] / fit.max() * overlaps[best].max())
     assert (learned[best] == true[0]).all() and not scores[:, 1].any()
