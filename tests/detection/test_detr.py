@@ -144,9 +144,13 @@ def test_transformers_opens_the_export_and_so_do_we(kind, runs, tmp_path):
     torch.testing.assert_close(processed["pixel_values"], ours.normalize(picture[None]))
 
 
-@pytest.mark.parametrize(("kind", "refitted"), [("detr", 2), ("d_fine", 0)])
-def test_only_the_original_detrs_class_layer_is_fitted_again(kind, refitted, runs, data, tmp_path):
-    train(data, tmp_path, runs(kind).work_dir, STILL)
+@pytest.mark.parametrize(
+    ("kind", "steps", "refitted"), [("detr", 4, 2), ("detr", 3, 0), ("d_fine", 4, 0)]
+)
+def test_only_the_original_detr_is_fitted_again_and_only_after_a_step_for_each_image(
+    kind, steps, refitted, runs, data, tmp_path
+):
+    train(data, tmp_path, runs(kind).work_dir, STILL, iters=steps)
     before, after = (
         dict(load_model(f).named_parameters()) for f in (runs(kind).work_dir, tmp_path)
     )
@@ -155,10 +159,11 @@ def test_only_the_original_detrs_class_layer_is_fitted_again(kind, refitted, run
 
 
 @pytest.mark.parametrize("kind", ["detr", "d_fine"])
-def test_resuming_is_exact(kind, runs, data, saved, tmp_path):
-    train(data, tmp_path, saved(kind), {"train_cfg.stop_at_iter": 1})
-    assert_same_state(runs(kind), train(data, tmp_path, saved(kind), resume=True))
-    assert last_checkpoint(tmp_path)["model"]["trained"]
+def test_resuming_is_exact(kind, data, saved, tmp_path):
+    whole = train(data, tmp_path / "whole", saved(kind), iters=4)
+    train(data, tmp_path / "cut", saved(kind), {"train_cfg.stop_at_iter": 1}, iters=4)
+    assert_same_state(whole, train(data, tmp_path / "cut", saved(kind), iters=4, resume=True))
+    assert last_checkpoint(tmp_path / "cut")["model"]["trained"]
 
 
 def _on_two(data, folder, weights):

@@ -185,10 +185,10 @@ class DETR(BoxModel):
                 self.load_state_dict(state, strict=False)
         self.earlier_classes = None
 
-    def refitted(self, dataset: Any, count: int, precision: Precision) -> dict[str, Tensor]:
+    def refitted(
+        self, dataset: DetectionDataset, count: int, precision: Precision
+    ) -> dict[str, Tensor]:
         """The original DETR's class layer, corrected on `count` training images."""
-        if not isinstance(dataset, DetectionDataset):
-            return {}
         own = self.network.class_labels_classifier.state_dict(prefix=_CLASS_LAYER)
         layers = class_fit.ClassLayers(self.classes, {key: own[key].cpu() for key in own})
         return self._fitted(layers, _plain_batches(dataset, count), precision)[0]
