@@ -12,6 +12,7 @@ from torchvision.ops import box_convert
 import selfsup
 from selfsup.deploy.loading import open_model
 from selfsup.errors import SelfsupError
+from selfsup.storage.metrics import read_metrics
 from selfsup.tasks.carrying import build_detector
 from selfsup.tasks.detection import class_fit
 from selfsup.tasks.detection.agreement import count_matches
@@ -156,6 +157,19 @@ def test_only_the_original_detr_is_fitted_again_and_only_after_a_step_for_each_i
     )
     changed = [key for key in before if not torch.equal(before[key], after[key])]
     assert len(changed) == refitted and all("class_labels_classifier" in key for key in changed)
+
+
+@pytest.mark.parametrize(
+    ("whole", "schedule", "rate"),
+    [(True, {}, 1e-4 * 2 / 1000), (True, {"full_rate_iters": 0}, 1e-4), (False, {}, 1e-4)],
+)
+def test_a_short_run_slows_only_a_trained_head(whole, schedule, rate, data, saved, tmp_path):
+    options = {
+        "param_scheduler": [dict(type="WarmupSteps", **schedule)],
+        "auto_scale_lr.base_batch_size": 2,
+    }
+    train(data, tmp_path, saved("detr") if whole else None, options)
+    assert read_metrics(tmp_path)[-1]["train/lr"] == pytest.approx(rate)
 
 
 @pytest.mark.parametrize("kind", ["detr", "d_fine"])

@@ -146,7 +146,12 @@ class Runner(BaseRunner):
             self._thaw, first_stage, loop.max_iters, not config["train_cfg"].get("minutes")
         )
         self.param_schedulers = schedules.build_schedules(
-            config["param_scheduler"], self.optim_wrapper, len(loader), loop.max_iters, restarts
+            config["param_scheduler"],
+            self.optim_wrapper,
+            len(loader),
+            loop.max_iters,
+            restarts,
+            self.module.full_rate_iters(),
         )
 
     def _start_counting(self) -> None:

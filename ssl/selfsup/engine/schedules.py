@@ -17,7 +17,8 @@ _RESTART = 0.5  # of the first part's values: the full rate would undo much of w
 class _WarmupSchedule(_ParamScheduler):
     """A linear rise over the first `warmup` share of the run, or `warmup_iters`, then `decay`.
 
-    The steps of `restarts` divide the run into parts, and each gets a whole schedule.
+    The steps of `restarts` divide the run into parts, and each gets a whole schedule. A run
+    of fewer than `full_rate_iters` gets that share of the learning rate.
     """
 
     def __init__(
@@ -28,10 +29,12 @@ class _WarmupSchedule(_ParamScheduler):
         warmup_iters: int | None = None,
         param_name: str = "lr",
         restarts: Sequence[int] = (),
+        full_rate_iters: int = 0,
     ) -> None:
         if not 0 <= warmup <= 1:
             raise SelfsupError(f"warmup is a share of the run, not {warmup}. See warmup_iters.")
         self.warmup, self.warmup_iters, self.restarts = warmup, warmup_iters, restarts
+        self.share = end / full_rate_iters if param_name == "lr" and end < full_rate_iters else 1
         super().__init__(optimizer, param_name, end=end, by_epoch=False)
 
     def decay(self, step: int, rise: int, end: int) -> float:
@@ -45,7 +48,7 @@ class _WarmupSchedule(_ParamScheduler):
             round(self.warmup * end) if self.warmup_iters is None else self.warmup_iters, end
         )
         factor = (step + 1) / rise if step < rise else self.decay(step, rise, end)
-        factor *= _RESTART if first else 1
+        factor *= self.share * (_RESTART if first else 1)
         return [
             base if self.param_name == "lr" and group.get("fixed_lr") else base * factor
             for base, group in zip(self.base_values, self.optimizer.param_groups)
@@ -89,6 +92,7 @@ def build_schedules(
     epoch_length: int,
     max_iters: int,
     restarts: Sequence[int] = (),
+    full_rate_iters: int = 0,
 ) -> list[_ParamScheduler]:
     """Build selfsup's or mmengine's schedules, at iteration 0."""
     schedules = []
@@ -97,8 +101,8 @@ def build_schedules(
         by_epoch = not issubclass(kind, _WarmupSchedule) and config.get("by_epoch", True)
         end = math.ceil(max_iters / epoch_length) if by_epoch else max_iters
         arguments = {"optimizer": optimizer, "end": end, **config}
-        if restarts and issubclass(kind, _WarmupSchedule):
-            arguments["restarts"] = restarts
+        if issubclass(kind, _WarmupSchedule):
+            arguments = {"restarts": restarts, "full_rate_iters": full_rate_iters} | arguments
         if arguments.pop("convert_to_iter_based", False):
             del arguments["type"]
             schedules.append(kind.build_iter_from_epoch(epoch_length=epoch_length, **arguments))

@@ -116,6 +116,10 @@ class Model(BaseModel):
         """What the learning rate of the parameter `name` is multiplied by."""
         return 1.0
 
+    def full_rate_iters(self) -> int:
+        """A run of fewer iterations learns at that share of the rate."""
+        return 0
+
     def after_loading_weights(self) -> None:
         """Called once pretrained weights are in `backbone`. Teachers copy them here."""
 

@@ -30,8 +30,9 @@ from selfsup.weights.detectors import build_network, detector_config, detector_v
 _LOGGED = ("loss_ce", "loss_vfl", "loss_bbox", "loss_giou")
 _FIT_IMAGES = 400
 _CLASS_LAYER = "network.class_labels_classifier."
-# A batch of 4 at the rate of pretraining blurs the boxes for hundreds of steps.
-_TRAINED_RATE = 0.3
+# The first steps blur a trained head's boxes, the more so at a higher rate, and it takes hundreds
+# to recover. So a run that is too short for that learns more slowly.
+_TRAINED_RATE, _RECOVERY_ITERS = 0.3, 1000
 
 
 class _Maps(nn.Module):
@@ -108,6 +109,9 @@ class DETR(BoxModel):
 
     def rate_factor(self, name: str) -> float:
         return _TRAINED_RATE if self.trained else 1.0
+
+    def full_rate_iters(self) -> int:
+        return _RECOVERY_ITERS if self.trained else 0
 
     def limit_detections(self, count: int) -> None:
         self.max_detections = count
