@@ -51,6 +51,11 @@ def test_leave_one_out_skips_what_the_weights_learned(run, splits):
     assert len(found.outcomes["knn_loo_top1"]) == 12
 
 
+def test_a_run_s_initial_weights_are_no_whole_model(run, splits):
+    with pytest.raises(SelfsupError, match=r"holds only a backbone.*selfsup probe"):
+        selfsup.evaluate(run / "initial.pth", data=splits)
+
+
 def test_a_student_and_the_files_made_from_it_have_the_teacher_s_record(run, splits, tmp_path):
     options = {"custom_hooks": [], "model.teacher": str(run)}
     student = train_tiny(splits / "val", tmp_path / "student", "distill", options, iters=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from selfsup.console import quoted
@@ -10,6 +11,10 @@ from selfsup.models.model import Model
 from selfsup.registry import MODELS
 from selfsup.storage.checkpoint import is_checkpoint, load_tensors
 from selfsup.storage.run_folder import resolve_checkpoint
+
+
+def _only_backbone(names: Iterable[str]) -> bool:
+    return all(name.startswith("backbone.") for name in names)
 
 
 def load_model(weights: str | Path) -> Model:
@@ -24,6 +29,11 @@ def load_model(weights: str | Path) -> Model:
     if not is_checkpoint(checkpoint, path):
         raise SelfsupError(f"{path} holds no whole model. Pass a run folder or a checkpoint.")
     model = MODELS.build(checkpoint["model"])
+    if _only_backbone(checkpoint["state_dict"]) and not _only_backbone(model.state_dict()):
+        raise SelfsupError(
+            f"{path} holds only a backbone, and no head. Pass its run folder, or score it with "
+            "`selfsup probe`."
+        )
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
